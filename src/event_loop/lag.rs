@@ -1,0 +1,79 @@
+//! How long the current event may have waited for the worker.
+//!
+//! The kernel does not say when a descriptor became ready, but it was after the last poll that
+//! would have reported it and did not. A poll that went to sleep is such a poll until it wakes.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+
+use super::clock::{self, MS, US};
+use super::monitor;
+use super::poll::Outcome;
+use crate::nginx::{Cycle, Global, Msec};
+
+struct Lag {
+    current: Cell<u64>,
+    /// When the kernel last had nothing unreported.
+    emptied: Cell<u64>,
+    /// The times and sizes of the polls since then, each cut short by its list.
+    cut_short: RefCell<VecDeque<(u64, usize)>>,
+}
+
+static LAG: Global<Lag> = Global(Lag {
+    current: Cell::new(0),
+    emptied: Cell::new(0),
+    cut_short: RefCell::new(VecDeque::new()),
+});
+
+pub fn start() {
+    LAG.emptied.set(clock::last());
+    LAG.current.set(clock::last());
+    LAG.cut_short.borrow_mut().clear();
+}
+
+/// In milliseconds, up to the start of the running handler.
+pub fn current() -> Msec {
+    (monitor::handler_since().map_or(0, |start| start.saturating_sub(LAG.current.get())) / MS)
+        as Msec
+}
+
+/// For the handlers that run next, and for the events that they post. Returns the old time.
+#[inline(always)]
+pub fn set_waiting_since(time: u64) -> u64 {
+    LAG.current.replace(time)
+}
+
+/// Takes note of a poll that has just returned, and gives the earliest time at which what it
+/// reports can have come.
+#[inline(always)]
+pub fn polled(cycle: Cycle, outcome: Outcome, reports: usize, timeout: Msec, took: u64) -> u64 {
+    let now = clock::last();
+    let mut cut_short = LAG.cut_short.borrow_mut();
+    let slept = timeout != 0 && took > MS + 2 * US * reports as u64;
+    if slept {
+        // After SIGCONT the poll fails, and input may have waited for all of its length.
+        LAG.emptied.set(if outcome == Outcome::Interrupted { now - took } else { now });
+    }
+    let since = LAG.emptied.get();
+    match outcome {
+        Outcome::Interrupted => {}
+        Outcome::CutShort => {
+            // The ready list is first in, first out, and holds each connection at most once.
+            cut_short.push_back((now, reports));
+            let mut reported: usize = cut_short.iter().map(|poll| poll.1).sum();
+            while let Some(&(time, count)) =
+                cut_short.front().filter(|poll| reported >= cycle.open_connections().max(poll.1))
+            {
+                LAG.emptied.set(time);
+                reported -= count;
+                cut_short.pop_front();
+            }
+        }
+        Outcome::Complete | Outcome::TimedOut => {
+            LAG.emptied.set(now);
+            cut_short.clear();
+        }
+    }
+    set_waiting_since(since);
+    since
+}

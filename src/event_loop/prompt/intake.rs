@@ -1,0 +1,102 @@
+//! Polling, and telling new work from work in progress.
+
+use std::cell::Cell;
+
+use libc::{EPOLLIN, EPOLLOUT};
+
+use super::backlog::{BACKLOG, Backlog};
+use crate::event_loop::poll::{self, LOOKAHEAD, Poll};
+use crate::event_loop::{nginx, posted};
+use crate::nginx::{Connection, Cycle, Event, Global, Msec, Ready, ReadyList};
+
+/// Room in the ready list for descriptors that are not connections, such as nginx's eventfds.
+static SPARE_ROOM: Global<Cell<usize>> = Global(Cell::new(64));
+
+/// A poll, and the work in progress that it brought.
+pub struct Intake {
+    pub poll: Poll,
+    /// Events on connections that this worker opened, which new work gives rise to.
+    pub replies: u64,
+    /// Events of sessions that are under way whether or not new work is let in.
+    pub others: u64,
+}
+
+/// Leaves the new work in the backlog, and the rest in `list` and the posted queue.
+#[inline(always)]
+pub fn poll(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
+    let mut intake = if nginx().epoll_events() == 0 {
+        from_queues(cycle, list, timeout)
+    } else {
+        from_epoll(cycle, list, timeout)
+    };
+    if let Some(time) = intake.poll.time {
+        BACKLOG.borrow_mut().push_polled(time);
+    }
+    if !nginx().posted_next_events().is_empty() {
+        intake.others += posted::move_next(cycle) as u64;
+    }
+    intake
+}
+
+#[inline(always)]
+fn from_epoll(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
+    let connections = cycle.connections();
+    let room = connections.len() + SPARE_ROOM.get();
+    let mut intake = Intake::new(poll::epoll(cycle, list, room, timeout));
+    if list.len() == room {
+        SPARE_ROOM.set(2 * SPARE_ROOM.get());
+    }
+    let mut backlog = BACKLOG.borrow_mut();
+    list.retain(2 * LOOKAHEAD, |ready, later| {
+        if let Some(later) = later {
+            connections.prefetch(later.connection);
+        }
+        !intake.sort(&mut backlog, ready)
+    });
+    intake
+}
+
+/// poll and select leave their events in the posted queues, from which the new work is taken.
+fn from_queues(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
+    list.retain(0, |_, _| false);
+    let mut intake = Intake::new(poll::by_method(cycle, timeout, true));
+    let connections = cycle.connections();
+    let mut backlog = BACKLOG.borrow_mut();
+    // One queue, with the listeners first as on stock.
+    nginx().posted_accept_events().append(nginx().posted_events());
+    nginx().posted_events().append(nginx().posted_accept_events());
+    for event in nginx().posted_events().iter().map(Event::from_posted) {
+        // An event that a handler posted need not be active, and the backlog would drop it.
+        let index = connections.index_of_event(event).filter(|_| event.active() && event.ready());
+        let Some(connection) = index.map(|index| connections.get(index)) else {
+            intake.others += 1;
+            continue;
+        };
+        let events = if event.is_write() { EPOLLOUT } else { EPOLLIN } as u32;
+        if intake.sort(&mut backlog, Ready { connection, instance: event.instance(), events }) {
+            event.unpost();
+        }
+    }
+    intake
+}
+
+impl Intake {
+    fn new(poll: Poll) -> Intake {
+        Intake { poll, replies: 0, others: 0 }
+    }
+
+    /// Queues a report and returns true if it is new work; otherwise counts it.
+    #[inline(always)]
+    fn sort(&mut self, backlog: &mut Backlog, ready: Ready) -> bool {
+        if is_new_work(ready.connection) && backlog.push(ready, self.poll.waiting_since) {
+            return true;
+        }
+        *if ready.connection.is_accepted() { &mut self.others } else { &mut self.replies } += 1;
+        false
+    }
+}
+
+#[inline(always)]
+fn is_new_work(connection: Connection) -> bool {
+    connection.is_reusable() || connection.read().is_accept()
+}

@@ -1,0 +1,14 @@
+//! The C interface. cbindgen makes `include/ngx_evcore.h` from these files and their comments.
+//!
+//! A panic aborts the process, after a line in the error log, so none crosses into C.
+#![allow(non_camel_case_types)]
+
+mod hosting;
+mod modules;
+mod replaced;
+mod status;
+
+pub use hosting::*;
+pub use modules::*;
+pub use replaced::*;
+pub use status::*;

@@ -1,0 +1,76 @@
+//! nginx as the library sees it. Only this layer knows layouts or follows raw pointers.
+//!
+//! The wrappers are copyable handles with safe methods. Making one from a pointer is the unsafe
+//! step, and it promises that the structure outlives every use of the handle. A handler may free
+//! its own event, so a handle is never used after [`Event::call`] without a check that rests on
+//! memory that is never freed, as [`Connection::is_stale`] does.
+
+mod connection;
+mod event;
+mod host;
+mod layout;
+pub(crate) mod log;
+mod pool;
+mod queue;
+mod ready;
+pub(crate) mod symbols;
+pub mod sys;
+mod tree;
+
+pub(crate) use connection::{Connection, ConnectionTable, Cycle};
+pub(crate) use event::{Event, Node};
+pub(crate) use host::{LoopHost, attach, host};
+pub use host::{ngx_evcore_host_t, ngx_evcore_loop_t};
+pub use layout::ngx_evcore_field_t;
+pub(crate) use pool::Pool;
+pub(crate) use queue::{Link, Queue, QueueHead};
+pub(crate) use ready::{Ready, ReadyList};
+pub(crate) use tree::Rbtree;
+
+/// A time in milliseconds on nginx's clock, which may wrap.
+pub(crate) type Msec = sys::ngx_msec_t;
+
+/// Whether nginx was configured `--with-debug`.
+pub(crate) const DEBUG: bool = cfg!(ngx_debug);
+
+/// The poll timeout that means "until something happens".
+pub(crate) const INFINITE: Msec = Msec::MAX;
+
+/// Whether `a` is strictly earlier than `b`.
+#[inline(always)]
+pub(crate) fn before(a: Msec, b: Msec) -> bool {
+    (a.wrapping_sub(b) as isize) < 0
+}
+
+/// A global that only the event loop's thread touches.
+#[repr(transparent)]
+pub(crate) struct Global<T>(pub T);
+
+// SAFETY: every export that reaches a `Global` requires its caller to be on the event loop's
+// thread, so the value is never in fact shared.
+unsafe impl<T> Sync for Global<T> {}
+
+impl<T> std::ops::Deref for Global<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// Asks the processor to load a cache line. Any address will do: a prefetch never faults.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and the instruction accesses no memory architecturally.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the instruction accesses no memory architecturally.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nostack, nomem));
+    }
+    let _ = address;
+}

@@ -1,0 +1,110 @@
+//! Starting the store, and moving its timers between the wheel and the tree.
+
+use super::arming::MAX_DELAY;
+use super::{Form, Kind, LEDGER, Rules, Timers, kind};
+use crate::nginx::log::{ERROR, log};
+use crate::nginx::{DEBUG, Event, Msec, Node, Queue, before, host};
+
+impl Timers {
+    /// nginx's `ngx_event_timer_init`.
+    ///
+    /// As on stock, a second call forgets every timer without touching it, for its memory may be
+    /// gone by now. A new tag keeps those timers from passing as listed.
+    pub fn init(&'static self) {
+        if self.armed() > 0 {
+            log!(ERROR, "evcore: timers initialised twice, {} armed timers dropped", self.armed());
+        }
+        if self.form.get() == Form::Uninitialised {
+            self.set_form(Form::Wheel);
+        }
+        // 0 and 1 are the tree's colours.
+        self.tag.set(self.tag.get().wrapping_add(1).max(2));
+        if DEBUG {
+            LEDGER.borrow_mut().take_all();
+        }
+        self.clear();
+    }
+
+    /// Applies the worker's settings. Timers may be armed already.
+    pub fn configure(&'static self, rules: Rules, tree: bool) {
+        if self.form.get() == Form::Uninitialised {
+            self.init();
+        }
+        if DEBUG {
+            LEDGER.borrow_mut().set_connections(rules.connections);
+        }
+        if tree {
+            self.move_to_tree();
+        } else if self.is_tree() && self.armed() == 0 {
+            self.set_form(Form::Wheel);
+            self.clear();
+        }
+        self.rules.set(rules);
+    }
+
+    /// Moves every timer into the tree, where it and all later ones stay.
+    pub fn move_to_tree(&'static self) {
+        if self.form.get() == Form::Wheel {
+            self.spill();
+            self.set_form(Form::Tree);
+        }
+    }
+
+    /// The armed events, in no order. Nothing may be armed or cancelled meanwhile.
+    pub fn events(&'static self) -> impl Iterator<Item = Event> {
+        self.audit();
+        let lists = (self.form.get() == Form::Wheel).then(|| self.lists()).into_iter().flatten();
+        let listed = lists.flat_map(Queue::iter).map(Node::from_link);
+        self.tree.iter().chain(listed).map(Node::event)
+    }
+
+    /// Follows a host's clock that was set back, so that new timers still go to the wheel.
+    #[cold]
+    pub(super) fn rewind(&'static self, now: Msec) {
+        self.spill();
+        self.wheel.reset(now);
+        for node in self.tree.iter().filter(|node| !before(node.key(), now)) {
+            let key = node.key();
+            self.tree.remove(node);
+            node.set_key(key);
+            self.place(node, false);
+        }
+    }
+
+    /// Forgets every timer without touching it.
+    pub(super) fn clear(&'static self) {
+        self.added.set(self.removed.get());
+        self.waiting.iter().for_each(|head| head.queue().reset());
+        self.tree.reset();
+        self.wheel.reset(host().now());
+    }
+
+    pub(super) fn set_form(&self, form: Form) {
+        self.form.set(form);
+        self.update_plain_delays();
+    }
+
+    #[inline(always)]
+    pub(super) fn update_plain_delays(&self) {
+        let plain = self.form.get() == Form::Wheel && self.dying.get().is_none();
+        self.plain_delays.set(if plain { MAX_DELAY } else { 0 });
+    }
+
+    fn spill(&'static self) {
+        self.audit();
+        self.wheel.forget_wake();
+        for list in self.lists() {
+            for node in list.iter().map(Node::from_link) {
+                kind::set_immediate(node, list == self.waiting(Kind::Immediate));
+                self.tree.insert(node);
+            }
+            list.reset();
+        }
+    }
+
+    /// Every list, such that timers with equal deadlines come in arming order.
+    fn lists(&'static self) -> impl Iterator<Item = Queue> {
+        let [sorted @ .., immediate] = Kind::ALL.map(|kind| self.waiting(kind));
+        sorted.into_iter().chain(self.wheel.lists()).chain([immediate])
+    }
+}
