@@ -1,0 +1,165 @@
+//! The timer store's edges, through the exported symbols.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use evcore_testhost::*;
+use ngx_evcore::nginx::ngx_evcore_field_t;
+
+struct Counting;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+// SAFETY: it only forwards to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const HOUR: usize = 3_600_000;
+const LIBRARY: Config = Config { stock: false, ..Config::STOCK };
+
+type Fired = Rc<RefCell<Vec<usize>>>;
+
+fn recorder(fired: &Fired) -> Ev {
+    let fired = fired.clone();
+    Ev::new(move |ev| fired.borrow_mut().push(ev.id()))
+}
+
+/// Sleeps as `find` says until no timer is left, and returns the number of wake-ups.
+fn sleep_through() -> usize {
+    std::iter::from_fn(|| Some(find()).filter(|&wait| wait != INFINITE))
+        .map(|wait| {
+            kernel::jump(wait as isize);
+            expire();
+        })
+        .count()
+}
+
+#[test]
+fn equal_deadlines_keep_arming_order_while_a_big_bucket_is_on_its_way_down() {
+    let _sim = Sim::start(LIBRARY);
+    let (fired, deadline) = (Fired::default(), kernel::now() + 5 * HOUR);
+    let mut armed = Vec::new();
+    for distance in [5 * HOUR, HOUR, 81_000, 79_000, 70_000, 69_999, 69_998, 1] {
+        kernel::jump((deadline - distance - kernel::now()) as isize);
+        expire();
+        armed.extend((0..1000).map(|_| recorder(&fired).arm(distance).id()));
+    }
+    sleep_through();
+    assert_eq!(kernel::now(), deadline);
+    assert_eq!(*fired.borrow(), armed);
+}
+
+#[test]
+fn every_timer_fires_on_its_very_millisecond() {
+    let _sim = Sim::start(Config { now: usize::MAX - 40_000, ..LIBRARY });
+    let on_time = Rc::new(Cell::new(0));
+    let delays =
+        (0..40).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]).chain(79_860..79_880);
+    for delay in delays {
+        let (deadline, on_time) = (kernel::now().wrapping_add(delay), on_time.clone());
+        Ev::new(move |_| on_time.set(on_time.get() + usize::from(kernel::now() == deadline)))
+            .arm(delay);
+    }
+    sleep_through();
+    assert_eq!(on_time.get(), 140);
+}
+
+#[test]
+fn a_far_timer_costs_one_extra_wake_up() {
+    let _sim = Sim::start(LIBRARY);
+    Ev::new(|_| {}).arm(30 * 24 * HOUR);
+    assert_eq!(sleep_through(), 2);
+}
+
+#[test]
+fn cancelled_timers_cause_no_wake_up() {
+    let _sim = Sim::start(LIBRARY);
+    Ev::new(|_| {}).arm(70_000);
+    for delay in [5, 60_000, HOUR] {
+        let ev = Ev::new(|_| {}).arm(delay);
+        find();
+        ev.cancel();
+    }
+    assert_eq!(sleep_through(), 1);
+}
+
+#[test]
+fn a_slot_that_is_reused_a_lap_later_is_not_mistaken_for_the_old_deadline() {
+    let _sim = Sim::start(LIBRARY);
+    let first = Ev::new(|_| {}).arm(10);
+    Ev::new(|_| {}).arm(5000);
+    assert_eq!(find(), 10);
+    first.cancel();
+    kernel::jump(20);
+    expire();
+    first.arm(79_872 - 10);
+    assert_eq!(find(), 4980);
+}
+
+#[test]
+#[cfg_attr(ngx_debug, ignore = "a debug build keeps a ledger")]
+fn nothing_allocates() {
+    let _sim = Sim::start(Config::PROMPT);
+    let events: Vec<Ev> = (0..3000).map(|_| Ev::new(|_| {})).collect();
+    let before = ALLOCATIONS.get();
+    for (n, ev) in events.iter().enumerate() {
+        ev.arm(n * n).arm_prebuilt(n * n + 400);
+    }
+    events.iter().step_by(3).for_each(|ev| ev.cancel());
+    assert!(sleep_through() >= 2000);
+    assert_eq!(ALLOCATIONS.get(), before);
+}
+
+#[test]
+fn the_move_to_tree_form_takes_timers_from_every_level() {
+    let _sim = Sim::start(Config::PROMPT);
+    let events = [0, 1, 60_000, HOUR, 1000 * HOUR].map(|delay| Ev::new(|_| {}).arm(delay));
+    assert_eq!(walk_tree(), []);
+    use_rbtree();
+    assert_eq!(walk_tree(), events);
+    let later = Ev::new(|_| {}).arm(2);
+    assert_eq!(walk_tree()[2], later);
+}
+
+#[test]
+fn a_host_with_other_layouts_is_refused_by_the_fields_name() {
+    let sim = Sim::start(LIBRARY);
+    for (name, words) in
+        [(c"ngx_event_t.cancelable", "is bit "), (c"ngx_connection_t.fd", "4 bytes at offset 25")]
+    {
+        let (result, log) = sim.attach_changed(|host| {
+            // SAFETY: the test host's fields are a writable array, with C strings for names.
+            let field: &mut ngx_evcore_field_t = unsafe {
+                let fields = std::slice::from_raw_parts_mut(host.fields.cast_mut(), host.nfields);
+                fields
+                    .iter_mut()
+                    .find(|field| std::ffi::CStr::from_ptr(field.name) == name)
+                    .unwrap()
+            };
+            field.offset += 8;
+        });
+        assert_eq!(result, -1);
+        assert!(
+            [name.to_str().unwrap(), words, "to rebuild"].iter().all(|part| log[0].contains(part)),
+            "{log:?}"
+        );
+    }
+    let (result, log) = sim.attach_changed(|host| host.version = c"0.0.1".as_ptr());
+    assert!(result == -1 && log[0].contains("version 0.0.1"), "{log:?}");
+}
