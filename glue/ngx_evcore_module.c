@@ -112,10 +112,11 @@ ngx_evcore_log(ngx_uint_t level, ngx_log_t *log, int err, const uint8_t *text,
         log = ngx_cycle->log;
     }
 
-    /* the library has tested the mask of a debug line already */
+    if (level == NGX_LOG_DEBUG) {
+        ngx_log_debug2(NGX_LOG_DEBUG_ALL, log, err, "%*s", len, text);
 
-    if (level == NGX_LOG_DEBUG || log->log_level >= level) {
-        ngx_log_error_core(level, log, err, "%*s", len, text);
+    } else {
+        ngx_log_error(level, log, err, "%*s", len, text);
     }
 }
 

@@ -136,6 +136,7 @@ ngx_evcore_describe_host(ngx_evcore_description_t *d)
     ngx_evcore_field(ngx_connection_t, type);
     ngx_evcore_field(ngx_connection_t, buffer);
     ngx_evcore_field(ngx_connection_t, number);
+    ngx_evcore_field(ngx_connection_t, start_time);
     ngx_evcore_flag(ngx_connection_t, reusable);
 
     ngx_evcore_type(ngx_listening_t);

@@ -2,6 +2,7 @@
 //!
 //! The kernel does not say when a descriptor became ready, but it was after the last poll that
 //! would have reported it and did not. A poll that went to sleep is such a poll until it wakes.
+//! No poll sees a connection before it is accepted, so its first input has its listener's wait.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -9,10 +10,19 @@ use std::collections::VecDeque;
 use super::clock::{self, MS, US};
 use super::monitor;
 use super::poll::Outcome;
-use crate::nginx::{Cycle, Global, Msec};
+use crate::nginx::{Connection, Cycle, Global, Msec, before, host};
+
+#[derive(Clone, Copy)]
+struct Accept {
+    time: Msec,
+    waiting_since: u64,
+}
 
 struct Lag {
     current: Cell<u64>,
+    /// The first accept since the last poll, and the first between the two before.
+    accepting: Cell<Option<Accept>>,
+    accepted: Cell<Option<Accept>>,
     /// When the kernel last had nothing unreported.
     emptied: Cell<u64>,
     /// The times and sizes of the polls since then, each cut short by its list.
@@ -21,6 +31,8 @@ struct Lag {
 
 static LAG: Global<Lag> = Global(Lag {
     current: Cell::new(0),
+    accepting: Cell::new(None),
+    accepted: Cell::new(None),
     emptied: Cell::new(0),
     cut_short: RefCell::new(VecDeque::new()),
 });
@@ -43,6 +55,25 @@ pub fn set_waiting_since(time: u64) -> u64 {
     LAG.current.replace(time)
 }
 
+/// Takes note that a listener's handler is about to run.
+pub fn note_accept() {
+    let this = Accept { time: host().now(), waiting_since: LAG.current.get() };
+    LAG.accepting.set(LAG.accepting.get().or(Some(this)));
+}
+
+/// When input on this connection can have come, given when the rest of the last poll's can have.
+#[inline(always)]
+pub fn waiting_since(connection: Connection, others: u64) -> u64 {
+    match LAG.accepted.get() {
+        Some(accept)
+            if connection.is_accepted() && !before(connection.start_time(), accept.time) =>
+        {
+            accept.waiting_since.min(others)
+        }
+        _ => others,
+    }
+}
+
 /// Takes note of a poll that has just returned, and gives the earliest time at which what it
 /// reports can have come.
 #[inline(always)]
@@ -50,6 +81,7 @@ pub fn polled(cycle: Cycle, outcome: Outcome, reports: usize, timeout: Msec, too
     let now = clock::last();
     let mut cut_short = LAG.cut_short.borrow_mut();
     let slept = timeout != 0 && took > MS + 2 * US * reports as u64;
+    LAG.accepted.set(LAG.accepting.take().filter(|_| !slept));
     if slept {
         // After SIGCONT the poll fails, and input may have waited for all of its length.
         LAG.emptied.set(if outcome == Outcome::Interrupted { now - took } else { now });

@@ -59,7 +59,10 @@ pub fn idle<T>(poll: impl FnOnce() -> T) -> (T, u64) {
 pub fn run_io(event: Event) -> u64 {
     stats::mine().events.add(1);
     let kind = match (event.is_accept(), event.is_write()) {
-        (true, _) => "accept",
+        (true, _) => {
+            lag::note_accept();
+            "accept"
+        }
         (_, true) => "write",
         _ => "read",
     };

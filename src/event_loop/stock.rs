@@ -1,9 +1,9 @@
 //! `evcore_scheduling stock`: an iteration in nginx's exact order.
 
 use super::accept_mutex::{self, Attempt};
-use super::{monitor, nginx, poll, posted, settings};
+use super::{lag, monitor, nginx, poll, posted, settings};
 use crate::nginx::log::{EVENT, debug};
-use crate::nginx::{Cycle, Event, INFINITE, Msec, host};
+use crate::nginx::{Cycle, INFINITE, Msec, host};
 use crate::timers::TIMERS;
 
 pub fn iterate(cycle: Cycle) {
@@ -21,38 +21,38 @@ pub fn iterate(cycle: Cycle) {
     }
 
     let began = host().now();
-    poll_and_dispatch(cycle, timeout, attempt == Attempt::Locked);
+    let since = poll_and_dispatch(cycle, timeout, attempt == Attempt::Locked);
     debug!(EVENT, cycle.log(), "timer delta: {}", host().now().wrapping_sub(began));
 
-    posted::drain(cycle, nginx().posted_accept_events(), run_io);
+    let run_posted = |event| {
+        let connection = cycle.connections().connection_of(event);
+        lag::set_waiting_since(connection.map_or(since, |c| lag::waiting_since(c, since)));
+        monitor::run_posted(event);
+    };
+    posted::drain(cycle, nginx().posted_accept_events(), |event| _ = monitor::run_io(event));
     accept_mutex::unlock();
     TIMERS.expire(|due| _ = monitor::run_timer(due));
     posted::drain(cycle, nginx().posted_events(), run_posted);
     posted::drain_forks(cycle, run_posted);
 }
 
-fn poll_and_dispatch(cycle: Cycle, timeout: Msec, post: bool) {
+/// Returns the earliest time at which the events can have come.
+fn poll_and_dispatch(cycle: Cycle, timeout: Msec, post: bool) -> u64 {
     let room = nginx().epoll_events();
     if room == 0 {
-        poll::by_method(cycle, timeout, post);
-        return;
+        return poll::by_method(cycle, timeout, post).waiting_since;
     }
     let mut list = poll::LIST.take();
-    poll::epoll(cycle, &mut list, room, timeout);
+    let since = poll::epoll(cycle, &mut list, room, timeout).waiting_since;
     poll::for_each(&list, cycle.connections(), |ready| {
+        lag::set_waiting_since(lag::waiting_since(ready.connection, since));
         poll::deliver(cycle, ready, |event| match (post, event.is_accept()) {
-            (false, _) => run_io(event),
+            (false, _) => _ = monitor::run_io(event),
             (true, true) => event.post(nginx().posted_accept_events()),
             (true, false) => event.post(nginx().posted_events()),
         });
     });
     poll::LIST.set(list);
-}
-
-fn run_io(event: Event) {
-    monitor::run_io(event);
-}
-
-fn run_posted(event: Event) {
-    monitor::run_posted(event);
+    lag::set_waiting_since(since);
+    since
 }

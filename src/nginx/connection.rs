@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use super::log::Log;
 use super::sys::{ngx_connection_t, ngx_cycle_t, ngx_event_t};
-use super::{Event, prefetch};
+use super::{Event, Msec, prefetch};
 
 /// A cycle.
 #[derive(Clone, Copy)]
@@ -81,15 +81,19 @@ impl ConnectionTable {
         self.offset_of(event) < self.event_bytes
     }
 
-    /// The index of the connection whose own event this is.
-    pub fn index_of_event(self, event: Event) -> Option<usize> {
-        self.owns(event).then(|| self.offset_of(event) / size_of::<ngx_event_t>())
+    /// The connection whose own event this is.
+    pub fn connection_of(self, event: Event) -> Option<Connection> {
+        self.index_of_event(event).map(|index| self.get(index))
     }
 
     /// A number for a connection's own event: twice the index, and one more for the write event.
     pub fn position_of(self, event: Event) -> Option<usize> {
         let index = self.index_of_event(event)?;
         Some(2 * index + usize::from(event.0 != self.reads.wrapping_add(index)))
+    }
+
+    fn index_of_event(self, event: Event) -> Option<usize> {
+        self.owns(event).then(|| self.offset_of(event) / size_of::<ngx_event_t>())
     }
 
     #[inline(always)]
@@ -129,6 +133,7 @@ impl Connection {
     fields! {
         fd: i32,
         number: u64,
+        start_time: Msec,
     }
 
     pub fn address(self) -> usize {

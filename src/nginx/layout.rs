@@ -61,9 +61,9 @@ fn ours() -> impl Iterator<Item = Fact> {
             pending_eof: set_pending_eof_raw, posted: set_posted_raw,
             cancelable: set_cancelable_raw
         }
-        ngx_connection_t { data, read, write, fd, listening, log, pool, type_, buffer, number } {
-            reusable: set_reusable_raw
-        }
+        ngx_connection_t {
+            data, read, write, fd, listening, log, pool, type_, buffer, number, start_time
+        } { reusable: set_reusable_raw }
         ngx_listening_t { backlog } { reuseport: set_reuseport_raw }
         ngx_cycle_t {
             log, free_connection_n, connection_n, connections, read_events, write_events

@@ -6,7 +6,7 @@ use libc::{EPOLLIN, EPOLLOUT};
 
 use super::backlog::{BACKLOG, Backlog};
 use crate::event_loop::poll::{self, LOOKAHEAD, Poll};
-use crate::event_loop::{nginx, posted};
+use crate::event_loop::{lag, nginx, posted};
 use crate::nginx::{Connection, Cycle, Event, Global, Msec, Ready, ReadyList};
 
 /// Room in the ready list for descriptors that are not connections, such as nginx's eventfds.
@@ -67,8 +67,8 @@ fn from_queues(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
     nginx().posted_events().append(nginx().posted_accept_events());
     for event in nginx().posted_events().iter().map(Event::from_posted) {
         // An event that a handler posted need not be active, and the backlog would drop it.
-        let index = connections.index_of_event(event).filter(|_| event.active() && event.ready());
-        let Some(connection) = index.map(|index| connections.get(index)) else {
+        let is_input = event.active() && event.ready();
+        let Some(connection) = connections.connection_of(event).filter(|_| is_input) else {
             intake.others += 1;
             continue;
         };
@@ -88,7 +88,8 @@ impl Intake {
     /// Queues a report and returns true if it is new work; otherwise counts it.
     #[inline(always)]
     fn sort(&mut self, backlog: &mut Backlog, ready: Ready) -> bool {
-        if is_new_work(ready.connection) && backlog.push(ready, self.poll.waiting_since) {
+        let waiting_since = || lag::waiting_since(ready.connection, self.poll.waiting_since);
+        if is_new_work(ready.connection) && backlog.push(ready, waiting_since()) {
             return true;
         }
         *if ready.connection.is_accepted() { &mut self.others } else { &mut self.replies } += 1;

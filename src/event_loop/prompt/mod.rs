@@ -48,11 +48,12 @@ pub(super) fn iterate(cycle: Cycle) {
 
     // Work in progress, and the timers that it could have answered.
     dispatch::boundary();
-    lag::set_waiting_since(intake.poll.waiting_since);
     poll::for_each(&list, cycle.connections(), |ready| {
+        lag::set_waiting_since(lag::waiting_since(ready.connection, intake.poll.waiting_since));
         poll::deliver(cycle, ready, dispatch::run_io)
     });
     poll::LIST.set(list);
+    lag::set_waiting_since(intake.poll.waiting_since);
     settle(cycle);
     let mut slice = Slice::begin(&intake);
     if let Some(time) = intake.poll.time {

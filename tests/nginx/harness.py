@@ -1,0 +1,267 @@
+"""Builds modules for, and runs, the nginx trees under $BUILD. Tests, the soak and benchmarks share it."""
+
+import functools
+import http.client
+import itertools
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("BUILD", ROOT / "build")).resolve()
+# A command such as valgrind, under which the patched nginx runs.
+WRAPPER = shlex.split(os.environ.get("NGINX_WRAPPER", ""))
+PATIENCE = 120 if WRAPPER else 20
+DEBIAN_MODULES = Path("/usr/lib/nginx/modules")
+
+T = TypeVar("T")
+
+
+def binary(flavour: str) -> Path:
+    return BUILD / flavour / "objs/nginx"
+
+
+@functools.cache
+def version_text() -> str:
+    return subprocess.run([binary("patched"), "-V"], capture_output=True, text=True, check=True).stderr
+
+
+def built_with(option: str) -> bool:
+    return option in version_text()
+
+
+def compiler(flavour: str) -> list[str]:
+    """The compiler, with the options and include paths of a tree's own build."""
+    tree = BUILD / flavour
+    makefile = (tree / "objs/Makefile").read_text().replace("\\\n", " ")
+    cc, cflags, includes = (
+        shlex.split(re.findall(rf"^{name} =(.*)", makefile, re.M)[0]) for name in ("CC", "CFLAGS", "ALL_INCS")
+    )
+    return [*cc, *cflags, "-Wall", "-Werror", *(f"-I{tree / path}" for path in includes if path != "-I")]
+
+
+@functools.cache
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    """A directory that lasts as long as this process, and that workers may read."""
+    directory = tempfile.TemporaryDirectory(prefix="evcore-")
+    os.chmod(directory.name, 0o755)
+    return directory
+
+
+@functools.cache
+def shared_object(flavour: str, *arguments: str | Path) -> Path:
+    path = Path(tempfile.mkdtemp(dir=scratch().name), "module.so")
+    path.parent.chmod(0o755)
+    subprocess.run([*compiler(flavour), "-shared", "-fPIC", "-o", path, *arguments], check=True)
+    return path
+
+
+def probe(headers: str, *options: str) -> Path:
+    return shared_object(headers, *sorted((ROOT / "tests/nginx/probe").glob("*.c")), *options)
+
+
+@functools.cache
+def tls() -> str:
+    """The directives for a self-signed certificate."""
+    key, certificate = Path(scratch().name, "key.pem"), Path(scratch().name, "certificate.pem")
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
+    subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    return f"ssl_certificate {certificate}; ssl_certificate_key {key}; ssl_protocols TLSv1.2 TLSv1.3;"
+
+
+# Below the ephemeral range, so that no client socket can take one, and apart for each process.
+PORTS = itertools.cycle(range(10_000 + os.getpid() % 40 * 500, 10_500 + os.getpid() % 40 * 500))
+
+
+def free_port() -> int:
+    for port in itertools.islice(PORTS, 500):
+        with socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
+            try:
+                tcp.bind(("127.0.0.1", port))
+                udp.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+    raise RuntimeError("no free port")
+
+
+def wait_for(condition: Callable[[], T | None], what: str = "a condition", seconds: float = PATIENCE) -> T:
+    end = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > end:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.01)
+    return result
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def children(pid: int) -> list[int]:
+    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True).stdout
+    return [int(child) for child in found.split()]
+
+
+class Nginx:
+    """One nginx on loopback, with the probe at /probe/. The keywords are pieces of its configuration."""
+
+    def __init__(self, flavour: str = "patched", *, wrapper: Sequence[str] | None = None, **pieces: Any) -> None:
+        self.flavour = flavour
+        self.binary = binary(flavour)
+        self.wrapper = list(wrapper) if wrapper is not None else WRAPPER if flavour == "patched" else []
+        self.directory = Path(tempfile.mkdtemp(dir=scratch().name))
+        self.directory.chmod(0o777)
+        self.port = free_port()
+        self.pieces = pieces
+        self.process: subprocess.Popen[bytes] | None = None
+        self.configure()
+
+    def configure(self, **changes: Any) -> None:
+        self.pieces |= changes
+        piece = self.pieces.get
+        modules = [piece("probe") or probe(self.flavour), *piece("modules", [])]
+        if (piece("stream") or piece("mail")) and built_with("--with-stream=dynamic"):
+            modules += [BUILD / self.flavour / f"objs/ngx_{name}_module.so" for name in ("stream", "mail")]
+            modules += (BUILD / self.flavour).glob("objs/ngx_stream_evcore_module.so")
+        status = "location /json { evcore_status json; } location /metrics { evcore_status prometheus; }"
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        (self.directory / "nginx.conf").write_text(f"""
+            {"".join(f"load_module {module};" for module in modules)}
+            daemon {piece("daemon", "off")};
+            pid nginx.pid;
+            lock_file nginx.lock;
+            error_log error.log {piece("level", "info")};
+            worker_processes {piece("workers", 1)};
+            worker_rlimit_nofile {piece("descriptors", 19000)};
+            {piece("main", "")}
+            events {{ worker_connections {piece("connections", 1000)}; {piece("events", "")} }}
+            http {{
+                access_log off;
+                root {self.directory};
+                {"".join(f"{kind}_temp_path {kind};" for kind in kinds)}
+                {piece("http", "")}
+                server {{
+                    listen 127.0.0.1:{self.port} backlog=10000 {piece("listen", "")};
+                    location /probe/ {{ probe; }}
+                    location /ok {{ return 200 "ok $pid"; }}
+                    {status if piece("status", self.flavour == "patched") else ""}
+                    {piece("server", "")}
+                }}
+            }}
+            {"".join(f"{name} {{ {piece(name)} }}" for name in ("stream", "mail") if piece(name))}
+        """)
+
+    def command(self, *arguments: str) -> list[str]:
+        return [*self.wrapper, str(self.binary), "-p", f"{self.directory}/", "-c", "nginx.conf", "-e", "error.log", *arguments]
+
+    def test_configuration(self, **environment: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(self.command("-t"), capture_output=True, text=True, env=os.environ | environment)
+
+    def start(self) -> Self:
+        with open(self.directory / "error.log", "ab") as log:
+            process = self.process = subprocess.Popen(self.command(), stderr=log, start_new_session=True)
+
+        def is_up() -> bool:
+            if process.poll():
+                raise RuntimeError(f"nginx did not start:\n{self.log}")
+            return (self.directory / "nginx.pid").exists() and (self.directory / "nginx.pid").stat().st_size > 0
+
+        wait_for(is_up, "nginx to start")
+        if "ssl" not in self.pieces.get("listen", ""):
+            self.get("/ok")
+        return self
+
+    def stop(self) -> None:
+        """Ends the processes that this object started, and their children."""
+        if self.process is None:
+            return
+        names = ("nginx.pid", "nginx.pid.oldbin")
+        masters = [int(path.read_text()) for name in names if (path := self.directory / name).exists()]
+        masters = [pid for pid in masters if is_running(pid)]
+        family = [*masters, *(child for master in masters for child in children(master))]
+        for pid in masters:
+            os.kill(pid, signal.SIGTERM)
+        try:
+            wait_for(lambda: not any(map(is_running, family)), "nginx to stop")
+        finally:
+            for pid in filter(is_running, family):
+                os.kill(pid, signal.SIGKILL)
+            self.process.kill()
+            self.process.wait()
+            self.process = None
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        shutil.rmtree(self.directory)
+
+    @property
+    def master(self) -> int:
+        return int((self.directory / "nginx.pid").read_text())
+
+    @property
+    def log(self) -> str:
+        """The error log and standard error, less the lines that nginx writes to both."""
+        return re.sub(r"(?m)^nginx: \[.*\n", "", (self.directory / "error.log").read_text(errors="replace"))
+
+    def workers(self) -> list[int]:
+        return children(self.master)
+
+    def logged(self, pattern: str) -> re.Match[str]:
+        return wait_for(lambda: re.search(pattern, self.log), f"{pattern!r} in the log")
+
+    def reload(self, **changes: Any) -> None:
+        """Returns once every old worker has been told to quit, and has stopped listening."""
+        told = self.log.count("gracefully shutting down") + self.pieces.get("workers", 1)
+        self.configure(**changes)
+        os.kill(self.master, signal.SIGHUP)
+        wait_for(lambda: self.log.count("gracefully shutting down") >= told, "the old workers to quit")
+
+    def connect(self, port: int | None = None) -> socket.socket:
+        return socket.create_connection(("127.0.0.1", port or self.port), PATIENCE)
+
+    def send(self, path: str, on: socket.socket | None = None) -> socket.socket:
+        connection = on or self.connect()
+        connection.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+        return connection
+
+    def get(self, path: str) -> str:
+        with self.send(path) as connection:
+            status, body = receive(connection)
+        if status != 200:
+            raise RuntimeError(f"{path} gave {status}")
+        return body
+
+    def block(self, msec: int) -> socket.socket:
+        """Returns as soon as a worker has begun to block."""
+        count = self.log.count("probe: blocking")
+        connection = self.send(f"/ok?block={msec}")
+        wait_for(lambda: self.log.count("probe: blocking") > count, "the worker to block")
+        return connection
+
+
+def receive(connection: socket.socket) -> tuple[int, str]:
+    """A response's status and body. The status is 0 if there is none, or it is cut short."""
+    response = http.client.HTTPResponse(connection)
+    try:
+        response.begin()
+        return response.status, response.read().decode(errors="replace")
+    except (http.client.HTTPException, ConnectionError):
+        return 0, ""
+    finally:
+        response.close()

@@ -1,0 +1,156 @@
+"""The other ends of nginx's connections, each driven step by step by its test."""
+
+import socket
+import ssl
+import time
+
+import h2.connection
+import h2.events
+from aioquic.h3.connection import H3Connection
+from aioquic.h3.events import HeadersReceived
+from aioquic.quic.configuration import QuicConfiguration
+from aioquic.quic.connection import QuicConnection
+from aioquic.quic.events import ConnectionTerminated, StreamReset
+from aioquic.quic.logger import QuicLogger
+
+from harness import PATIENCE, free_port
+
+REPLY = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+
+
+class Upstream:
+    def __init__(self):
+        self.port = free_port()
+        self.listener = socket.create_server(("127.0.0.1", self.port), backlog=4096)
+        self.listener.settimeout(PATIENCE)
+        self.accepted = []
+
+    def accept(self, request=True):
+        connection = self.listener.accept()[0]
+        connection.settimeout(PATIENCE)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.accepted.append(connection)
+        if request:
+            connection.recv(4096)
+        return connection
+
+    def close(self):
+        for connection in [self.listener, *self.accepted]:
+            connection.close()
+
+
+def udp_socket():
+    udp = socket.socket(type=socket.SOCK_DGRAM)
+    udp.bind(("127.0.0.1", 0))
+    udp.settimeout(PATIENCE)
+    return udp
+
+
+def tls_client(connection):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context.wrap_socket(connection)
+
+
+def seconds_until_closed(connection):
+    start = time.monotonic()
+    try:
+        while connection.recv(65536):
+            pass
+    except ConnectionError:
+        pass
+    return time.monotonic() - start
+
+
+def request_headers(path, method):
+    return [(b":method", method), (b":scheme", b"https"), (b":authority", b"localhost"), (b":path", path.encode())]
+
+
+class Http2:
+    def __init__(self, port):
+        self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.h2 = h2.connection.H2Connection()
+        self.h2.initiate_connection()
+
+    def request(self, path, method=b"GET"):
+        self.stream = self.h2.get_next_available_stream_id()
+        self.h2.send_headers(self.stream, request_headers(path, method), end_stream=method == b"GET")
+        self.socket.sendall(self.h2.data_to_send())
+
+    def send(self, data, end=False):
+        self.h2.send_data(self.stream, data, end_stream=end)
+        self.socket.sendall(self.h2.data_to_send())
+
+    def status(self):
+        """0 if the stream or the connection ends without a response."""
+        while data := self.socket.recv(65536):
+            for event in self.h2.receive_data(data):
+                if isinstance(event, h2.events.ResponseReceived):
+                    return int(dict(event.headers)[b":status"])
+                if isinstance(event, (h2.events.StreamReset, h2.events.ConnectionTerminated)):
+                    return 0
+        return 0
+
+
+class Http3:
+    """It retransmits nothing, so what a test sends once is all that nginx gets."""
+
+    def __init__(self, port):
+        self.address, self.socket = ("127.0.0.1", port), udp_socket()
+        configuration = QuicConfiguration(alpn_protocols=["h3"], verify_mode=ssl.CERT_NONE, server_name="localhost")
+        self.logger = configuration.quic_logger = QuicLogger()
+        self.quic = QuicConnection(configuration=configuration)
+        self.quic.connect(self.address, time.monotonic())
+        self.quic._loss._pacer.next_send_time = lambda now: None
+        self.h3 = H3Connection(self.quic)
+        self.response = None
+        while not self.quic._handshake_confirmed:
+            self.exchange(0.05)
+        while self.exchange(0.3):
+            pass
+
+    def flush(self, ack_now=False):
+        # aioquic holds an acknowledgement back for a millisecond.
+        time.sleep(0.003 if ack_now else 0)
+        for data, _ in self.quic.datagrams_to_send(time.monotonic()):
+            self.socket.sendto(data, self.address)
+
+    def receive(self, seconds):
+        """Takes one datagram and acknowledges nothing. False if none came."""
+        self.socket.settimeout(seconds)
+        try:
+            self.quic.receive_datagram(self.socket.recv(65536), self.address, time.monotonic())
+        except TimeoutError:
+            return False
+        while event := self.quic.next_event():
+            if isinstance(event, (ConnectionTerminated, StreamReset)):
+                self.response = self.response or 0
+            for message in self.h3.handle_event(event):
+                if isinstance(message, HeadersReceived):
+                    self.response = int(dict(message.headers)[b":status"])
+        return True
+
+    def pings(self):
+        events = self.logger.to_dict()["traces"][0]["events"]
+        received = [event["data"] for event in events if event["name"].endswith("packet_received")]
+        return sum(frame["frame_type"] == "ping" for packet in received for frame in packet["frames"])
+
+    def exchange(self, seconds):
+        self.flush(ack_now=True)
+        return self.receive(seconds)
+
+    def request(self, path, method=b"GET"):
+        self.stream, self.response = self.quic.get_next_available_stream_id(), None
+        self.h3.send_headers(self.stream, request_headers(path, method), end_stream=method == b"GET")
+        self.flush(ack_now=True)
+
+    def send(self, data, end=False):
+        self.h3.send_data(self.stream, data, end_stream=end)
+        self.flush(ack_now=True)
+
+    def status(self, seconds=3):
+        end = time.monotonic() + seconds
+        while self.response is None and time.monotonic() < end:
+            self.exchange(0.05)
+        return self.response or 0

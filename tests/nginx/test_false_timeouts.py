@@ -1,0 +1,245 @@
+"""Peers that answer in time. A test with `flavour` shows that stock times them out all the same."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+
+import pytest
+
+from harness import free_port, probe, receive, tls
+from peers import REPLY, Http2, Http3, tls_client, udp_socket
+
+
+def proxy(upstream, timeout, extra=""):
+    return f"location /p {{ proxy_pass http://127.0.0.1:{upstream.port}; proxy_read_timeout {timeout}; {extra} }}"
+
+
+def trickle(send, count=8):
+    """A byte every 80 ms. Returns early if the other end has gone."""
+    with contextlib.suppress(OSError):
+        for _ in range(count):
+            time.sleep(0.08)
+            send(b"x")
+
+
+def crowd(server):
+    """Idle connections. With `wake`, their requests fill stock's event list ahead of an answer."""
+    clients = [server.send("/ok") for _ in range(600)]
+    assert all(receive(client)[0] == 200 for client in clients)
+    return lambda: [server.send("/ok", client) for client in clients]
+
+
+@pytest.mark.parametrize("method", ["epoll", pytest.param("poll", marks=pytest.mark.needs("--with-poll_module"))])
+def test_an_upstream_that_trickles(nginx, upstream, flavour, method):
+    server = nginx(flavour, events=f"use {method};", server=proxy(upstream, "280ms"))
+    client, peer = server.send("/p"), upstream.accept()
+    peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 8\r\n\r\n")
+    trickle(peer.sendall)
+    assert (receive(client) == (200, "x" * 8)) == (flavour == "patched")
+
+
+def test_many_upstreams_that_answer_a_blocked_worker(nginx, upstream, flavour):
+    server = nginx(flavour, connections=4096, server=proxy(upstream, "3s"))
+    clients = [server.send("/p") for _ in range(1000)]
+    peers = [upstream.accept() for _ in clients]
+    server.block(3500)
+    for peer in peers:
+        peer.sendall(REPLY)
+    lost = sum(receive(client)[0] != 200 for client in clients)
+    assert lost == 0 if flavour == "patched" else lost >= 400
+
+
+def test_a_kept_alive_upstream_after_a_slow_handler(nginx, upstream, flavour):
+    server = nginx(
+        flavour,
+        http=f"upstream u {{ server 127.0.0.1:{upstream.port}; keepalive 1; }}",
+        server="""location /p { proxy_pass http://u; proxy_http_version 1.1; proxy_set_header Connection "";
+                                proxy_read_timeout 500ms; proxy_next_upstream off; }""",
+    )
+    client, peer = server.send("/p"), upstream.accept()
+    peer.sendall(REPLY)
+    assert receive(client)[0] == 200
+    # Stock sleeps out the whole timeout unless something wakes it to look at the clock.
+    server.send("/p?block=700", client)
+    peer.recv(4096)
+    server.get("/ok")
+    time.sleep(0.05)
+    peer.sendall(REPLY)
+    assert receive(client)[0] == (200 if flavour == "patched" else 504)
+
+
+def test_a_prebuilt_modules_private_timer(nginx, upstream, flavour):
+    server = nginx(flavour, probe=probe("stock"))
+    wake = crowd(server)
+    client, peer = server.send(f"/probe/sleep?ms=800&port={upstream.port}"), upstream.accept(request=False)
+    server.block(1200)
+    wake()
+    peer.sendall(b"!")
+    assert receive(client)[1].split()[0] == ("answer" if flavour == "patched" else "timeout")
+
+
+def test_a_worker_that_is_stopped_and_continued(nginx, upstream, flavour):
+    server = nginx(flavour, server=proxy(upstream, "500ms"))
+    client, peer = server.send("/p"), upstream.accept()
+    time.sleep(0.1)
+    (worker,) = server.workers()
+    os.kill(worker, signal.SIGSTOP)
+    time.sleep(0.05)
+    peer.sendall(REPLY)
+    time.sleep(0.7)
+    os.kill(worker, signal.SIGCONT)
+    assert receive(client)[0] == (200 if flavour == "patched" else 504)
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        pytest.param({"events": "use poll;"}, marks=pytest.mark.needs("--with-poll_module")),
+        pytest.param({"events": "use select;"}, marks=pytest.mark.needs("--with-select_module")),
+        {"events": "accept_mutex on;", "workers": 2},
+    ],
+    ids=["poll", "select", "accept_mutex"],
+)
+def test_an_answer_that_waits_in_the_posted_queue(nginx, upstream, flavour, pieces):
+    """Stock fires timers before it looks at the events that these modes post."""
+    server = nginx(flavour, server=proxy(upstream, "600ms"), **pieces)
+    other = server.connect()
+    worker = int(receive(server.send("/ok", other))[1].split()[1])
+    bystanders = [pid for pid in server.workers() if pid != worker]
+    # With the other worker stopped outside the mutex, this one holds it at every poll.
+    with stopped(bystanders):
+        client, peer = server.send("/p"), upstream.accept()
+        server.send("/ok?block=900", other)
+        server.logged("probe: blocking")
+        peer.sendall(REPLY)
+        assert receive(client)[0] == (200 if flavour == "patched" else 504)
+
+
+@contextlib.contextmanager
+def stopped(pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+def test_a_keep_alive_request_that_came_before_the_timeout(nginx, flavour):
+    port = free_port()
+    server = nginx(flavour, http=f"server {{ listen 127.0.0.1:{port} ssl; {tls()} keepalive_timeout 800ms; return 200; }}")
+    wake = crowd(server)
+    client = tls_client(server.connect(port))
+    assert receive(server.send("/", client))[0] == 200
+    server.block(1200)
+    wake()
+    assert receive(server.send("/", client))[0] == (200 if flavour == "patched" else 0)
+
+
+@pytest.fixture
+def body_server(nginx, flavour):
+    """A server that gives 204 once it has read a request's body."""
+
+    def start(listen, directives, timeout):
+        port, sink = free_port(), free_port()
+        http = f"""server {{ listen 127.0.0.1:{sink}; return 204; }}
+            server {{ listen 127.0.0.1:{port} {listen}; {directives} client_body_timeout {timeout};
+                      location / {{ proxy_pass http://127.0.0.1:{sink}; }} }}"""
+        return nginx(flavour, http=http), port
+
+    return start
+
+
+def test_an_http2_body_that_trickles(body_server, flavour, h2_listen):
+    _, port = body_server(*h2_listen, "280ms")
+    client = Http2(port)
+    client.request("/", b"POST")
+    trickle(client.send)
+    client.send(b"", end=True)
+    assert (client.status() == 204) == (flavour == "patched")
+
+
+def test_an_http2_body_that_came_to_a_blocked_worker(body_server, flavour, h2_listen):
+    server, port = body_server(*h2_listen, "800ms")
+    wake = crowd(server)
+    client = Http2(port)
+    client.request("/", b"POST")
+    time.sleep(0.1)
+    server.block(1200)
+    wake()
+    client.send(b"body", end=True)
+    assert (client.status() == 204) == (flavour == "patched")
+
+
+@pytest.mark.needs("--with-http_v3_module")
+def test_an_http3_body_behind_other_datagrams(body_server, flavour):
+    server, port = body_server("quic", tls(), "800ms")
+    client = Http3(port)
+    client.request("/", b"POST")
+    while client.exchange(0.1):
+        pass
+    server.block(1200)
+    for _ in range(50):
+        client.socket.sendto(b"junk", client.address)
+    client.send(b"body", end=True)
+    assert (client.status() == 204) == (flavour == "patched")
+
+
+@pytest.mark.needs("--with-http_v3_module")
+def test_quic_does_not_probe_for_an_acknowledgement_that_it_has(nginx, flavour):
+    port = free_port()
+    server = nginx(flavour, http=f"server {{ listen 127.0.0.1:{port} quic; {tls()} return 200 ok; }}")
+    client = Http3(port)
+    # The probe is due some 30 ms after the response, so the worker is stopped by hand at once.
+    client.request("/")
+    while client.response is None:
+        assert client.receive(5)
+    with stopped(server.workers()):
+        while client.receive(0.05):
+            pass
+        for _ in range(20):
+            client.socket.sendto(b"junk", client.address)
+        client.flush(ack_now=True)
+        time.sleep(0.5)
+    pings = client.pings()
+    while client.exchange(0.3):
+        pass
+    assert (client.pings() > pings) == (flavour == "stock")
+
+
+def test_a_name_server_that_answers_a_blocked_worker(nginx, upstream, flavour):
+    dns = udp_socket()
+    server = nginx(
+        flavour,
+        server=f"""resolver 127.0.0.1:{dns.getsockname()[1]} ipv6=off; resolver_timeout 800ms;
+                   location /p {{ set $name peer.test; proxy_pass http://$name:{upstream.port}; }}""",
+    )
+    wake = crowd(server)
+    client = server.send("/p")
+    query, address = dns.recvfrom(512)
+    server.block(1200)
+    wake()
+    record = b"\xc0\x0c\0\1\0\1\0\0\0\x3c\0\4" + socket.inet_aton("127.0.0.1")
+    dns.sendto(query[:2] + b"\x81\x80\0\1\0\1\0\0\0\0" + query[12:] + record, address)
+    if flavour == "patched":
+        upstream.accept().sendall(REPLY)
+    assert receive(client)[0] == (200 if flavour == "patched" else 502)
+
+
+def test_udp_sessions_whose_datagrams_wait_in_the_listener(nginx, flavour):
+    port, peer = free_port(), udp_socket()
+    stream = f"server {{ listen 127.0.0.1:{port} udp; proxy_pass 127.0.0.1:{peer.getsockname()[1]}; proxy_timeout 800ms; }}"
+    server = nginx(flavour, stream=stream)
+    clients = [udp_socket() for _ in range(30)]
+
+    def sessions():
+        for client in clients:
+            client.sendto(b"x", ("127.0.0.1", port))
+        return {peer.recvfrom(16)[1] for _ in clients}
+
+    first = sessions()
+    server.block(1200)
+    assert (sessions() == first) == (flavour == "patched")
