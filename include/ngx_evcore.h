@@ -29,6 +29,13 @@ typedef void (*ngx_rbtree_insert_pt)(ngx_rbtree_node_t *root, ngx_rbtree_node_t 
                                      ngx_rbtree_node_t *sentinel);
 #endif
 
+/* A call through the GOT saves the jump through the PLT. */
+#if defined(__GNUC__) && !defined(__clang__)
+#define NGX_EVCORE_CALL __attribute__((noplt))
+#else
+#define NGX_EVCORE_CALL
+#endif
+
 struct epoll_event;
 struct timespec;
 
@@ -260,7 +267,7 @@ extern const ngx_evcore_lists_t ngx_evcore_timer_lists[3];
  * - Call it on the event loop's thread.
  * - `ev` is a live event.
  */
-void ngx_evcore_mark_timer(ngx_event_t *ev, ngx_uint_t kind);
+void ngx_evcore_mark_timer(ngx_event_t *ev, ngx_uint_t kind) NGX_EVCORE_CALL;
 
 /**
  * Returns 1 if the running handler should return, because a pacing or unmarked timer is due. A
@@ -283,7 +290,7 @@ void ngx_evcore_mark_timer(ngx_event_t *ev, ngx_uint_t kind);
  *
  * - Call it on the event loop's thread.
  */
-ngx_uint_t ngx_evcore_should_yield(void);
+ngx_uint_t ngx_evcore_should_yield(void) NGX_EVCORE_CALL;
 
 /**
  * Returns 1 under `evcore_scheduling prompt`, and otherwise 0.
@@ -292,12 +299,12 @@ ngx_uint_t ngx_evcore_should_yield(void);
  *
  * - Call it on the event loop's thread.
  */
-ngx_uint_t ngx_evcore_is_prompt(void);
+ngx_uint_t ngx_evcore_is_prompt(void) NGX_EVCORE_CALL;
 
 /**
  * Returns the version of the library that is loaded, as a static string.
  */
-const char *ngx_evcore_version(void);
+const char *ngx_evcore_version(void) NGX_EVCORE_CALL;
 
 /**
  * Starts the timer store. A second call forgets the armed timers, as on stock.
@@ -307,7 +314,7 @@ const char *ngx_evcore_version(void);
  *
  * - Call it on the event loop's thread.
  */
-ngx_int_t ngx_event_timer_init(ngx_log_t *log);
+ngx_int_t ngx_event_timer_init(ngx_log_t *log) NGX_EVCORE_CALL;
 
 /**
  * Arms `ev` to fire in `timer` milliseconds, or moves it if it is armed.
@@ -320,7 +327,7 @@ ngx_int_t ngx_event_timer_init(ngx_log_t *log);
  * - Call it on the event loop's thread.
  * - `ev` stays in place, and its `timer` untouched, until it has fired or been cancelled.
  */
-void ngx_event_add_timer(ngx_event_t *ev, ngx_msec_t timer);
+void ngx_event_add_timer(ngx_event_t *ev, ngx_msec_t timer) NGX_EVCORE_CALL;
 
 /**
  * Cancels the timer of `ev`, whose memory may then be freed at once.
@@ -330,7 +337,7 @@ void ngx_event_add_timer(ngx_event_t *ev, ngx_msec_t timer);
  * - Call it on the event loop's thread.
  * - `ev` is a live event.
  */
-void ngx_event_del_timer(ngx_event_t *ev);
+void ngx_event_del_timer(ngx_event_t *ev) NGX_EVCORE_CALL;
 
 /**
  * Returns the milliseconds until `ngx_event_expire_timers()` should next be called, or
@@ -341,7 +348,7 @@ void ngx_event_del_timer(ngx_event_t *ev);
  *
  * - Call it on the event loop's thread.
  */
-ngx_msec_t ngx_event_find_timer(void);
+ngx_msec_t ngx_event_find_timer(void) NGX_EVCORE_CALL;
 
 /**
  * Fires every timer that is due at `ngx_current_msec`, whatever its kind: by deadline, and for
@@ -351,7 +358,7 @@ ngx_msec_t ngx_event_find_timer(void);
  *
  * - Call it on the event loop's thread.
  */
-void ngx_event_expire_timers(void);
+void ngx_event_expire_timers(void) NGX_EVCORE_CALL;
 
 /**
  * Returns `NGX_OK` if every armed timer is `cancelable`, and otherwise `NGX_AGAIN`.
@@ -360,7 +367,7 @@ void ngx_event_expire_timers(void);
  *
  * - Call it on the event loop's thread.
  */
-ngx_int_t ngx_event_no_timers_left(void);
+ngx_int_t ngx_event_no_timers_left(void) NGX_EVCORE_CALL;
 
 /**
  * Runs the events of a queue until it is empty. It fires no timer, and a handler may call it.
@@ -370,7 +377,7 @@ ngx_int_t ngx_event_no_timers_left(void);
  * - Call it on the event loop's thread.
  * - `cycle` is live, and `posted` is an initialised queue of events.
  */
-void ngx_event_process_posted(ngx_cycle_t *cycle, ngx_queue_t *posted);
+void ngx_event_process_posted(ngx_cycle_t *cycle, ngx_queue_t *posted) NGX_EVCORE_CALL;
 
 /**
  * Marks the events of `ngx_posted_next_events` ready, and moves them to `ngx_posted_events`.
@@ -380,7 +387,7 @@ void ngx_event_process_posted(ngx_cycle_t *cycle, ngx_queue_t *posted);
  * - Call it on the event loop's thread.
  * - `cycle` is live, and the host table has an event loop.
  */
-void ngx_event_move_posted_next(ngx_cycle_t *cycle);
+void ngx_event_move_posted_next(ngx_cycle_t *cycle) NGX_EVCORE_CALL;
 
 /**
  * Runs one iteration of the event loop.
@@ -390,7 +397,7 @@ void ngx_event_move_posted_next(ngx_cycle_t *cycle);
  * - Call it on the event loop's thread.
  * - `cycle` is live, and `ngx_evcore_start()` has been called in this process.
  */
-void ngx_process_events_and_timers(ngx_cycle_t *cycle);
+void ngx_process_events_and_timers(ngx_cycle_t *cycle) NGX_EVCORE_CALL;
 
 /**
  * Maps the memory that holds the workers' figures, unless it is mapped already. Call it before
@@ -400,7 +407,7 @@ void ngx_process_events_and_timers(ngx_cycle_t *cycle);
  *
  * - Call it on the thread that attached the host.
  */
-ngx_int_t ngx_evcore_create_zone(void);
+ngx_int_t ngx_evcore_create_zone(void) NGX_EVCORE_CALL;
 
 /**
  * Renders all workers' figures in one of the `NGX_EVCORE_STATUS_` formats, and returns what
@@ -413,7 +420,8 @@ ngx_int_t ngx_evcore_create_zone(void);
  */
 ngx_int_t ngx_evcore_status(ngx_uint_t format,
                             ngx_int_t (*receive)(void *data, const ngx_evcore_page_t *page),
-                            void *data);
+                            void *data)
+NGX_EVCORE_CALL;
 
 /**
  * Returns how many milliseconds the event now being handled may have waited for this worker, in
@@ -423,7 +431,7 @@ ngx_int_t ngx_evcore_status(ngx_uint_t format,
  *
  * - Call it on the event loop's thread.
  */
-ngx_msec_t ngx_evcore_loop_lag(void);
+ngx_msec_t ngx_evcore_loop_lag(void) NGX_EVCORE_CALL;
 
 /**
  * Checks the host's layouts against the library's, and keeps a copy of the table. It comes
@@ -434,7 +442,8 @@ ngx_msec_t ngx_evcore_loop_lag(void);
  * - Call it on the thread that will run the event loop.
  * - `host` is as its type describes.
  */
-ngx_int_t ngx_evcore_attach(const ngx_evcore_host_t *host);
+ngx_int_t ngx_evcore_attach(const ngx_evcore_host_t *host)
+NGX_EVCORE_CALL;
 
 /**
  * Readies the event loop in a process, once `ngx_event_process_init()` has run there.
@@ -445,7 +454,9 @@ ngx_int_t ngx_evcore_attach(const ngx_evcore_host_t *host);
  * - The host table has an event loop, `settings` is readable, and `cycle` is live.
  * - The cycle's arrays of connections and events are never freed while the loop is in use.
  */
-void ngx_evcore_start(ngx_cycle_t *cycle, const ngx_evcore_settings_t *settings);
+void ngx_evcore_start(ngx_cycle_t *cycle,
+                      const ngx_evcore_settings_t *settings)
+NGX_EVCORE_CALL;
 
 /**
  * Leaves this process's counters to its successor. Call it as the process exits.
@@ -454,7 +465,7 @@ void ngx_evcore_start(ngx_cycle_t *cycle, const ngx_evcore_settings_t *settings)
  *
  * - Call it on the event loop's thread.
  */
-void ngx_evcore_stop(void);
+void ngx_evcore_stop(void) NGX_EVCORE_CALL;
 
 /**
  * `ngx_rbtree_insert()` on `ngx_event_timer_rbtree`, as a module built for stock nginx calls it.
@@ -465,7 +476,8 @@ void ngx_evcore_stop(void);
  * - `node` is the `timer` of an unarmed event, with its key set. The event stays in place until
  *   it has fired or been cancelled.
  */
-void ngx_evcore_insert_timer(ngx_rbtree_node_t *node);
+void ngx_evcore_insert_timer(ngx_rbtree_node_t *node)
+NGX_EVCORE_CALL;
 
 /**
  * `ngx_rbtree_delete()` on `ngx_event_timer_rbtree`.
@@ -475,7 +487,7 @@ void ngx_evcore_insert_timer(ngx_rbtree_node_t *node);
  * - Call it on the event loop's thread.
  * - `node` is the `timer` of a live event.
  */
-void ngx_evcore_delete_timer(ngx_rbtree_node_t *node);
+void ngx_evcore_delete_timer(ngx_rbtree_node_t *node) NGX_EVCORE_CALL;
 
 /**
  * Moves every timer into `ngx_event_timer_rbtree`, where it and all later ones stay. A module
@@ -485,7 +497,7 @@ void ngx_evcore_delete_timer(ngx_rbtree_node_t *node);
  *
  * - Call it on the event loop's thread.
  */
-void ngx_evcore_use_rbtree(void);
+void ngx_evcore_use_rbtree(void) NGX_EVCORE_CALL;
 
 /**
  * Says that the cleanup handlers of `pool` are about to run, so that a timer armed inside it can
@@ -496,7 +508,8 @@ void ngx_evcore_use_rbtree(void);
  *
  * - `pool` is live until that call.
  */
-ngx_pool_t *ngx_evcore_enter_pool(ngx_pool_t *pool);
+ngx_pool_t *ngx_evcore_enter_pool(ngx_pool_t *pool)
+NGX_EVCORE_CALL;
 
 /**
  * Says that the cleanup handlers of `pool` have run, and that its memory is about to be freed.
@@ -505,7 +518,7 @@ ngx_pool_t *ngx_evcore_enter_pool(ngx_pool_t *pool);
  *
  * - `pool` is live, and `outer` is what `ngx_evcore_enter_pool()` returned for it.
  */
-void ngx_evcore_leave_pool(ngx_pool_t *pool, ngx_pool_t *outer);
+void ngx_evcore_leave_pool(ngx_pool_t *pool, ngx_pool_t *outer) NGX_EVCORE_CALL;
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -97,7 +97,6 @@ ngx_evcore_describe_host(ngx_evcore_description_t *d)
     ngx_evcore_field(ngx_rbtree_node_t, left);
     ngx_evcore_field(ngx_rbtree_node_t, right);
     ngx_evcore_field(ngx_rbtree_node_t, parent);
-    ngx_evcore_field(ngx_rbtree_node_t, color);
     ngx_evcore_field(ngx_rbtree_node_t, data);
 
     ngx_evcore_type(ngx_rbtree_t);

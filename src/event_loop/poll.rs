@@ -9,6 +9,7 @@ use crate::nginx::log::{ALERT, EVENT, INFO, debug};
 use crate::nginx::{
     ConnectionTable, Cycle, Event, Global, INFINITE, Msec, Ready, ReadyList, host, sys,
 };
+use crate::timers::TIMERS;
 
 /// How many reports ahead a connection is prefetched. What it points at is fetched one ahead.
 pub const LOOKAHEAD: usize = 4;
@@ -121,6 +122,7 @@ fn conclude(
     timeout: Msec,
     took: u64,
 ) -> Poll {
+    TIMERS.note_time();
     let now = host().now();
     let time = match outcome {
         Outcome::Complete => Some(began),

@@ -38,6 +38,7 @@ pub unsafe extern "C" fn ngx_evcore_attach(host: *const ngx_evcore_host_t) -> ng
     if !unsafe { nginx::attach(host) } {
         return NGX_ERROR as ngx_int_t;
     }
+    TIMERS.forget();
     // A Rust program that links the crate has its own way with panics.
     if cfg!(panic = "abort") {
         std::panic::set_hook(Box::new(|panic| {

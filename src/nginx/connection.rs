@@ -1,6 +1,7 @@
 //! Connections, and the cycle that owns them.
 
 use std::mem::offset_of;
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use super::log::Log;
@@ -79,6 +80,12 @@ impl ConnectionTable {
     #[inline(always)]
     pub fn owns(self, event: Event) -> bool {
         self.offset_of(event) < self.event_bytes
+    }
+
+    /// The addresses from the start of one array of events to the end of the other.
+    pub fn span(self) -> Range<usize> {
+        let (reads, writes) = (self.reads.addr(), self.writes.addr());
+        reads.min(writes)..reads.max(writes) + self.event_bytes
     }
 
     /// The connection whose own event this is.

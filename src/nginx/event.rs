@@ -189,7 +189,6 @@ impl Node {
 
     fields! {
         key, set_key: Msec;
-        color, set_color: u8;
         data, set_data: u8;
     }
 
@@ -221,13 +220,11 @@ impl Node {
         unsafe { (*self.0).parent }
     }
 
-    /// Leaves the node as nginx's `ngx_rbtree_delete` does: no key and no links.
+    /// Leaves the node with no key, as nginx's `ngx_rbtree_delete` does, and with no links.
     #[inline(always)]
     pub fn clear(self) {
         self.set_key(0);
-        self.link().clear();
         // SAFETY: a `Node` is live, and Rust holds no reference to it.
-        unsafe { (*self.0).parent = null_mut() }
-        self.set_color(0);
+        unsafe { (*self.0).left = null_mut() }
     }
 }

@@ -52,7 +52,7 @@ macro_rules! facts {
 fn ours() -> impl Iterator<Item = Fact> {
     let layouts = facts! {
         ngx_queue_t { prev, next } {}
-        ngx_rbtree_node_t { key, left, right, parent, color, data } {}
+        ngx_rbtree_node_t { key, left, right, parent, data } {}
         ngx_rbtree_t { root, sentinel, insert } {}
         ngx_event_t { data, available, handler, log, timer, queue } {
             write: set_write_raw, accept: set_accept_raw, instance: set_instance_raw,

@@ -8,7 +8,7 @@
 //! jump for anything else.
 
 use super::mistakes::{Mistake, report};
-use super::{Form, Kind, LEDGER, Timers, increment, kind};
+use super::{Form, Kind, LEDGER, Timers, increment, kind, list};
 use crate::nginx::log::{EVENT, debug};
 use crate::nginx::{DEBUG, Event, Msec, Node, before, host, sys};
 
@@ -21,16 +21,13 @@ impl Timers {
     /// nginx's `ngx_event_add_timer`.
     #[inline(always)]
     pub fn arm(&'static self, event: Event, delay: Msec) {
-        if !self.is_plain(delay) {
-            return self.arm_carefully(event, delay);
+        if delay as isize <= 0
+            || !self.ordinary.passes(event.address())
+            || event.timer().data() != 0
+        {
+            return self.arm_by_kind(event, delay);
         }
-        if self.runs_full_length(event) {
-            return self.arm_timeout(event, delay);
-        }
-        let key = host().now().wrapping_add(delay);
-        if !is_lazy(event, key) {
-            self.arm_at(event, key, delay);
-        }
+        self.arm_lazily(event, delay);
     }
 
     /// nginx's `ngx_event_del_timer`.
@@ -56,11 +53,22 @@ impl Timers {
     #[inline(always)]
     pub fn delete(&'static self, node: Node) {
         if !self.is_plainly_listed(node) {
-            return self.delete_carefully(node);
+            return self.delete_carefully(node.event());
         }
         node.link().unlink();
         node.clear();
         increment(&self.removed);
+    }
+
+    /// Takes note of nginx's clock, so that cancelling can tell a due timer without reading it.
+    #[inline(always)]
+    pub fn note_time(&self) {
+        self.set_time(self.undue.latest(host().now()));
+    }
+
+    #[inline(always)]
+    pub(super) fn set_time(&self, time: Msec) {
+        self.undue.set(time, self.form.get() == Form::Wheel);
     }
 
     #[inline(always)]
@@ -68,15 +76,15 @@ impl Timers {
         delay.wrapping_sub(1) < self.plain_delays.get()
     }
 
-    /// Whether the timer is in a list and not yet due.
     #[inline(always)]
     fn is_plainly_listed(&self, node: Node) -> bool {
-        !DEBUG && self.is_listed(node) && before(host().now(), node.key())
+        !DEBUG && self.undue.passes(node.key())
     }
 
+    /// Whether an armed timer is in a list. The tree's nodes point at nodes, never at links.
     #[inline(always)]
-    pub(super) fn is_listed(&self, node: Node) -> bool {
-        node.color() == self.tag.get() && node.has_links()
+    fn is_listed(&self, node: Node) -> bool {
+        !self.is_tree() && (self.tree.first().is_none() || list::is_intact(node.link()))
     }
 
     #[inline(always)]
@@ -97,34 +105,57 @@ impl Timers {
     }
 
     #[inline(never)]
-    fn arm_timeout(&'static self, event: Event, delay: Msec) {
+    fn arm_by_kind(&'static self, event: Event, delay: Msec) {
+        if !self.is_plain(delay) {
+            return self.arm_carefully(event, delay);
+        }
+        if !self.runs_full_length(event) {
+            return self.arm_lazily(event, delay);
+        }
         self.arm_at(event, self.timeout_start().wrapping_add(delay), delay);
     }
 
-    /// Arms or moves a timer whose delay is plain.
+    #[inline(always)]
+    fn arm_lazily(&'static self, event: Event, delay: Msec) {
+        let key = host().now().wrapping_add(delay);
+        if !is_lazy(event, key) {
+            self.arm_at(event, key, delay);
+        }
+    }
+
+    /// Arms or moves a timer whose delay is positive.
     #[inline(always)]
     fn arm_at(&'static self, event: Event, key: Msec, delay: Msec) {
         let node = event.timer();
         if !event.timer_set() && !DEBUG {
             event.set_timer_set(true);
             increment(&self.added);
-        } else if self.is_plainly_listed(node) {
-            node.link().unlink();
-        } else {
+            node.set_key(key);
+            return self.list(node, key);
+        }
+        if !self.is_plainly_listed(node) {
             return self.arm_at_carefully(event, key, delay);
         }
+        node.link().unlink();
         node.set_key(key);
         self.list(node, key);
     }
 
     #[inline(always)]
     fn list(&'static self, node: Node, key: Msec) {
-        node.set_color(self.tag.get());
         if !self.wheel.try_insert(node, key) {
-            self.place(node, false);
+            self.list_carefully(node);
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn list_carefully(&'static self, node: Node) {
+        bound_delay(node);
+        self.place(node, false);
+    }
+
+    #[cold]
     #[inline(never)]
     fn arm_carefully(&'static self, event: Event, delay: Msec) {
         if self.runs_full_length(event) {
@@ -137,6 +168,7 @@ impl Timers {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn arm_at_carefully(&'static self, event: Event, key: Msec, delay: Msec) {
         if event.timer_set() {
@@ -146,6 +178,7 @@ impl Timers {
         event.set_timer_set(self.admit(event.timer(), key));
     }
 
+    #[cold]
     #[inline(never)]
     fn insert_carefully(&'static self, node: Node) {
         self.admit(node, node.key());
@@ -167,16 +200,8 @@ impl Timers {
             node.clear();
             return false;
         }
-
-        let now = host().now();
-        let delay = key.wrapping_sub(now) as isize;
-        let limit = MAX_DELAY as isize;
-        if delay < 0 {
-            report(Mistake::NegativeDelay, event.handler());
-        } else if delay > limit {
-            report(Mistake::HugeDelay, event.handler());
-        }
-        node.set_key(now.wrapping_add_signed(delay.clamp(-limit, limit)));
+        node.set_key(key);
+        let delay = bound_delay(node);
         self.enter(node, delay <= 0 && self.rules.get().prompt);
         true
     }
@@ -190,7 +215,6 @@ impl Timers {
         }
     }
 
-    #[inline(never)]
     pub(super) fn place(&'static self, node: Node, immediate: bool) {
         let (key, now) = (node.key(), host().now());
         if self.form.get() == Form::Wheel && before(now, self.wheel.cursor()) {
@@ -199,10 +223,10 @@ impl Timers {
         self.wheel.forget_wake();
         let oldest = if immediate { now } else { self.wheel.cursor() };
         if self.form.get() == Form::Tree || before(key, oldest) {
+            self.note_time();
             kind::set_immediate(node, immediate);
             return self.tree.insert(node);
         }
-        node.set_color(self.tag.get());
         if immediate {
             self.waiting(Kind::Immediate).push_back(node.link());
         } else {
@@ -210,15 +234,14 @@ impl Timers {
         }
     }
 
+    #[cold]
     #[inline(never)]
-    fn delete_carefully(&'static self, node: Node) {
-        let event = node.event();
+    fn delete_carefully(&'static self, event: Event) {
+        let node = event.timer();
         if DEBUG && !self.check_armed(event) {
             return node.clear();
         }
-        // Red is 1 and black is 0. Any other colour is the tag from before the store restarted.
-        let in_tree = || node.color() <= 1 && node.has_links() && self.tree.contains(node);
-        if !self.is_listed(node) && !in_tree() {
+        if !node.has_links() || !self.is_listed(node) && !self.tree.contains(node) {
             report(Mistake::NotArmed, event.handler());
             return node.clear();
         }
@@ -232,7 +255,7 @@ impl Timers {
     /// Takes an armed timer out of the store.
     #[inline(always)]
     pub(super) fn remove(&'static self, node: Node) {
-        if node.color() == self.tag.get() {
+        if self.is_listed(node) {
             node.link().unlink();
         } else {
             self.tree.remove(node);
@@ -243,6 +266,19 @@ impl Timers {
             LEDGER.borrow_mut().remove(node.event());
         }
     }
+}
+
+/// Brings a timer's key within `MAX_DELAY` of now, and returns the delay that it had.
+fn bound_delay(node: Node) -> isize {
+    let (now, limit) = (host().now(), MAX_DELAY as isize);
+    let delay = node.key().wrapping_sub(now) as isize;
+    if delay < 0 {
+        report(Mistake::NegativeDelay, node.event().handler());
+    } else if delay > limit {
+        report(Mistake::HugeDelay, node.event().handler());
+    }
+    node.set_key(now.wrapping_add_signed(delay.clamp(-limit, limit)));
+    delay
 }
 
 /// nginx's lazy rule: an armed timer stays where it is if the new deadline is close to the old.

@@ -49,6 +49,7 @@ impl Timers {
         if self.form.get() == Form::Uninitialised {
             return;
         }
+        self.note_time();
         let runaway = Runaway::new();
         runaway.restart(self);
         while let Some(due) = self.take_earliest() {
@@ -102,6 +103,7 @@ impl Timers {
 
     #[inline(never)]
     fn sort_slice(&'static self, now: Msec) {
+        self.note_time();
         let connections = self.rules.get().connections;
         for _ in 0..SORT_SLICE {
             let Some(node) = self.wheel.first_due(now) else { break };

@@ -9,20 +9,26 @@ impl Timers {
     /// nginx's `ngx_event_timer_init`.
     ///
     /// As on stock, a second call forgets every timer without touching it, for its memory may be
-    /// gone by now. A new tag keeps those timers from passing as listed.
+    /// gone by now.
     pub fn init(&'static self) {
         if self.armed() > 0 {
             log!(ERROR, "evcore: timers initialised twice, {} armed timers dropped", self.armed());
-        }
-        if self.form.get() == Form::Uninitialised {
+            self.has_orphans.set(true);
+            self.set_form(Form::Tree);
+        } else if self.form.get() == Form::Uninitialised {
             self.set_form(Form::Wheel);
         }
-        // 0 and 1 are the tree's colours.
-        self.tag.set(self.tag.get().wrapping_add(1).max(2));
         if DEBUG {
             LEDGER.borrow_mut().take_all();
         }
         self.clear();
+    }
+
+    /// Goes back to how the process began, for a new host.
+    pub fn forget(&self) {
+        self.added.set(self.removed.get());
+        self.has_orphans.set(false);
+        self.set_form(Form::Uninitialised);
     }
 
     /// Applies the worker's settings. Timers may be armed already.
@@ -35,11 +41,12 @@ impl Timers {
         }
         if tree {
             self.move_to_tree();
-        } else if self.is_tree() && self.armed() == 0 {
+        } else if self.is_tree() && self.armed() == 0 && !self.has_orphans.get() {
             self.set_form(Form::Wheel);
             self.clear();
         }
         self.rules.set(rules);
+        self.update_plain_delays();
     }
 
     /// Moves every timer into the tree, where it and all later ones stay.
@@ -63,6 +70,7 @@ impl Timers {
     pub(super) fn rewind(&'static self, now: Msec) {
         self.spill();
         self.wheel.reset(now);
+        self.set_time(now);
         for node in self.tree.iter().filter(|node| !before(node.key(), now)) {
             let key = node.key();
             self.tree.remove(node);
@@ -77,10 +85,12 @@ impl Timers {
         self.waiting.iter().for_each(|head| head.queue().reset());
         self.tree.reset();
         self.wheel.reset(host().now());
+        self.set_time(host().now());
     }
 
     pub(super) fn set_form(&self, form: Form) {
         self.form.set(form);
+        self.note_time();
         self.update_plain_delays();
     }
 
@@ -88,6 +98,13 @@ impl Timers {
     pub(super) fn update_plain_delays(&self) {
         let plain = self.form.get() == Form::Wheel && self.dying.get().is_none();
         self.plain_delays.set(if plain { MAX_DELAY } else { 0 });
+        match self.rules.get() {
+            _ if !plain => self.ordinary.shut(),
+            Rules { prompt: true, connections, .. } => {
+                self.ordinary.open_but_for(connections.span())
+            }
+            _ => self.ordinary.open_but_for(0..0),
+        }
     }
 
     fn spill(&'static self) {

@@ -53,12 +53,18 @@ impl Timers {
     pub(super) fn check_armed(&'static self, event: Event) -> bool {
         let node = event.timer();
         let Some(entry) = LEDGER.borrow().get(event) else {
-            let is_copy = node.has_links() && (self.is_listed(node) || node.color() <= 1);
-            report(if is_copy { Mistake::Copied } else { Mistake::NotArmed }, event.handler());
+            report(
+                if node.has_links() && !self.has_orphans.get() {
+                    Mistake::Copied
+                } else {
+                    Mistake::NotArmed
+                },
+                event.handler(),
+            );
             return false;
         };
         let damaged = entry.damage().is_some();
-        if damaged || self.is_listed(node) && !list::is_intact(node.link()) {
+        if damaged || self.tree.first().is_none() && !list::is_intact(node.link()) {
             self.rebuild();
         }
         !damaged

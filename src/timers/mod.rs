@@ -1,8 +1,7 @@
 //! The timer store.
 //!
 //! An armed timer is in exactly one place: the [`wheel`], a list of due timers waiting for their
-//! [`Kind`]'s turn, or the [`tree`]. In any list its `color` is the store's tag; in the tree it
-//! is red or black. Nothing here calls a handler.
+//! [`Kind`]'s turn, or the [`tree`]. Nothing here calls a handler.
 //!
 //! - [`arming`]: arming and cancelling, by either route.
 //! - [`expiry`]: finding and taking what is due.
@@ -13,6 +12,7 @@ mod arming;
 mod expiry;
 mod far;
 mod form;
+mod gates;
 mod guard;
 mod kind;
 mod ledger;
@@ -54,14 +54,20 @@ pub struct Rules {
 
 #[repr(C)]
 pub struct Timers {
-    /// Delays from 1 to this are armed without further thought. 0 sends all the careful way.
+    /// Passes an event that cannot be a connection's, while the store is plain.
+    ordinary: gates::AddressGate,
+    /// Passes a timer that is in a list and was not due at the last look. No timer in the wheel
+    /// form's tree is that late.
+    undue: gates::KeyGate,
+    /// The longest delay that needs no thought: 0 unless the store is plain, which is in wheel
+    /// form and outside any pool's teardown.
     plain_delays: Cell<Msec>,
     /// Timers armed and timers gone. Two counters keep arming and cancelling independent.
     added: Cell<u64>,
-    /// The `color` of a listed timer. It changes when the store starts again.
-    tag: Cell<u8>,
-    form: Cell<Form>,
     removed: Cell<u64>,
+    form: Cell<Form>,
+    /// Whether a second `init` left timers that look armed. Only the tree can tell those apart.
+    has_orphans: Cell<bool>,
     rules: Cell<Rules>,
     /// Timeouts that were due, and were then cancelled or re-armed.
     met: Cell<u64>,
@@ -77,7 +83,9 @@ impl Timers {
         Timers {
             plain_delays: Cell::new(0),
             added: Cell::new(0),
-            tag: Cell::new(0),
+            ordinary: gates::AddressGate::new(),
+            undue: gates::KeyGate::new(),
+            has_orphans: Cell::new(false),
             form: Cell::new(Form::Uninitialised),
             removed: Cell::new(0),
             rules: Cell::new(Rules::STOCK),

@@ -12,6 +12,7 @@
 use std::cell::Cell;
 
 use super::far::{self, Far, NEVER};
+use super::gates::Pair;
 use super::list;
 use crate::nginx::{DEBUG, Msec, Node, Queue, QueueHead, before};
 
@@ -31,19 +32,20 @@ const NOTHING: Msec = 1 << 60;
 
 const _: () = assert!(NEAR % GROUP == 0 && NEAR - far::SPAN as usize - LEAD > 75_000);
 
-/// The slot `distance` after `index`. Both are below `NEAR`.
+/// The slot for a position in the first two laps of the ring.
 #[inline(always)]
-fn slot_after(index: usize, distance: usize) -> usize {
-    let sum = index + distance;
-    sum.min(sum.wrapping_sub(NEAR))
+fn wrapped(position: usize) -> usize {
+    position.min(position.wrapping_sub(NEAR))
 }
 
 #[repr(C)]
 pub struct Wheel {
     cursor: Cell<Msec>,
-    /// The cursor's slot, always below `NEAR`.
-    index: Cell<usize>,
+    /// The time of slot 0 on the cursor's lap: at the cursor, or less than `NEAR` before it.
+    lap: Cell<Msec>,
     first: Cell<Msec>,
+    /// How much of the near level lies from `first` on and, if any does, the slot of `first`.
+    from_first: Pair,
     /// The time of tick 0.
     origin: Cell<Msec>,
     wake: Cell<Msec>,
@@ -62,7 +64,8 @@ impl Wheel {
     pub const fn new() -> Wheel {
         Wheel {
             cursor: Cell::new(0),
-            index: Cell::new(0),
+            lap: Cell::new(0),
+            from_first: Pair::new(),
             first: Cell::new(0),
             origin: Cell::new(0),
             wake: Cell::new(0),
@@ -79,12 +82,10 @@ impl Wheel {
         self.near.0.iter().for_each(|head| head.queue().reset());
         self.marks.iter().for_each(|mark| mark.set(false));
         self.far.reset();
-        for time in [&self.cursor, &self.origin, &self.warmed] {
+        for time in [&self.cursor, &self.lap, &self.origin, &self.warmed] {
             time.set(now);
         }
-        self.index.set(0);
-        self.first.set(now.wrapping_add(NOTHING));
-        self.forget_wake();
+        self.set_first(now.wrapping_add(NOTHING));
     }
 
     /// The earliest key that the wheel accepts.
@@ -95,15 +96,18 @@ impl Wheel {
     /// Adds a timer in the common cases, without a call. Otherwise returns false.
     #[inline(always)]
     pub fn try_insert(&'static self, node: Node, key: Msec) -> bool {
-        if before(key, self.first.get()) {
-            return false;
+        let past_first = key.wrapping_sub(self.first.get());
+        let (room, first_slot) = self.from_first.get();
+        if past_first < room as usize {
+            let index = wrapped(first_slot as usize + past_first);
+            // SAFETY: `update_room` keeps the slot below `NEAR` and the room no greater, so the
+            // sum is within two laps. This spares arming two bounds checks.
+            unsafe { std::hint::assert_unchecked(index < NEAR) };
+            self.mark(index).push_back(node.link());
+            return true;
         }
-        let distance = key.wrapping_sub(self.cursor.get());
-        let list = if distance < NEAR {
-            Some(self.mark(distance))
-        } else {
-            self.far.covering(self.tick(key))
-        };
+        // That leaves the caller any key before `first`, and any decades after it.
+        let list = self.far.covering(self.tick(key)).filter(|_| past_first >> 40 == 0);
         list.map(|list| list.push_back(node.link())).is_some()
     }
 
@@ -111,7 +115,7 @@ impl Wheel {
     #[inline(always)]
     pub fn insert(&'static self, node: Node, key: Msec) {
         if before(key, self.first.get()) {
-            self.first.set(key);
+            self.set_first(key);
         }
         self.forget_wake();
         self.list_for(key).push_back(node.link());
@@ -171,8 +175,26 @@ impl Wheel {
         self.far.in_order().chain((0..NEAR).map(|distance| self.slot(distance)))
     }
 
-    #[inline(never)]
+    /// Moves the cursor on from its empty slot. A busy worker's clock moves a slot at a time.
+    #[inline(always)]
     fn advance(&'static self, now: Msec) -> Option<Node> {
+        let next = self.cursor.get().wrapping_add(1);
+        if self.first.get() == self.cursor.get() {
+            self.set_first(next);
+        }
+        if now == self.cursor.get() {
+            return None;
+        }
+        if now != next || self.far.floor() <= self.tick(now) {
+            return self.leap(now);
+        }
+        self.step_to(now);
+        self.warm();
+        list::front(self.slot(0))
+    }
+
+    #[inline(never)]
+    fn leap(&'static self, now: Msec) -> Option<Node> {
         while self.may_be_due(now) {
             let slot = self.tighten_first();
             let first = self.first.get();
@@ -195,18 +217,17 @@ impl Wheel {
     /// Raises `first` to the earliest near timer and returns its slot, unless the far level's
     /// floor comes no later.
     fn tighten_first(&'static self) -> Option<Queue> {
-        self.forget_wake();
         let cursor = self.cursor.get();
         let to_far = self.far_floor().wrapping_sub(cursor);
         let found = self.scan(self.first.get().wrapping_sub(cursor), to_far.min(NEAR));
-        self.first.set(cursor.wrapping_add(found.unwrap_or(to_far)));
+        self.set_first(cursor.wrapping_add(found.unwrap_or(to_far)));
         found.map(|distance| self.slot(distance))
     }
 
     /// The distance, in `from..end`, of the first slot that holds a timer.
     fn scan(&'static self, mut from: usize, end: usize) -> Option<usize> {
         while from < end {
-            let index = slot_after(self.index.get(), from);
+            let index = self.index_of(self.cursor.get().wrapping_add(from));
             let (group, offset) = (index / GROUP, index % GROUP);
             if !self.marks[group].get() {
                 from += self.unmarked_from(group) * GROUP - offset;
@@ -243,10 +264,15 @@ impl Wheel {
 
     /// Walking one cold list waits for memory at every step. Walking the next few slots' lists
     /// together, from both ends, overlaps those waits and leaves their timers in the cache.
+    #[inline(always)]
     fn warm(&'static self) {
-        if DEBUG || before(self.cursor.get(), self.warmed.get()) {
-            return;
+        if !DEBUG && !before(self.cursor.get(), self.warmed.get()) {
+            self.warm_next_slots();
         }
+    }
+
+    #[inline(never)]
+    fn warm_next_slots(&'static self) {
         self.warmed.set(self.cursor.get().wrapping_add(WARM_SLOTS));
         let mut ends = [(self.slot(0).head(), self.slot(0).head()); WARM_SLOTS];
         for (distance, ends) in ends.iter_mut().enumerate() {
@@ -269,36 +295,53 @@ impl Wheel {
 
     #[inline(always)]
     fn list_for(&'static self, key: Msec) -> Queue {
-        let distance = key.wrapping_sub(self.cursor.get());
-        if distance < NEAR { self.mark(distance) } else { self.far.cover(self.tick(key)) }
+        if key.wrapping_sub(self.cursor.get()) < NEAR {
+            self.mark(self.index_of(key))
+        } else {
+            self.far.cover(self.tick(key))
+        }
     }
 
-    /// The slot at `distance`, below `NEAR`, about to receive a timer.
+    /// A slot that is about to receive a timer.
     #[inline(always)]
-    fn mark(&'static self, distance: usize) -> Queue {
-        self.marks[self.index_at(distance) / GROUP].set(true);
-        self.slot(distance)
+    fn mark(&'static self, index: usize) -> Queue {
+        self.marks[index / GROUP].set(true);
+        self.near.0[index].queue()
     }
 
+    /// The slot this far after the cursor.
     #[inline(always)]
     fn slot(&'static self, distance: usize) -> Queue {
-        self.near.0[self.index_at(distance)].queue()
+        self.near.0[self.index_of(self.cursor.get().wrapping_add(distance))].queue()
     }
 
     #[inline(always)]
-    fn index_at(&self, distance: usize) -> usize {
-        assert!(distance < NEAR);
-        let index = slot_after(self.index.get(), distance);
-        // SAFETY: `index` is only ever set below `NEAR`, and `distance` was just checked, so their
-        // sum is below `2 * NEAR`. This spares arming two bounds checks.
-        unsafe { std::hint::assert_unchecked(index < NEAR) };
-        index
+    fn index_of(&self, time: Msec) -> usize {
+        wrapped(time.wrapping_sub(self.lap.get()))
     }
 
+    #[inline(always)]
+    fn set_first(&self, time: Msec) {
+        self.first.set(time);
+        self.update_room();
+        self.forget_wake();
+    }
+
+    /// The time is not after `first`.
     #[inline(always)]
     fn step_to(&self, time: Msec) {
-        let distance = time.wrapping_sub(self.cursor.replace(time));
-        self.index.set(slot_after(self.index.get(), distance % NEAR));
+        self.cursor.set(time);
+        let position = time.wrapping_sub(self.lap.get());
+        if position >= NEAR {
+            self.lap.set(time.wrapping_sub(position % NEAR));
+        }
+        self.update_room();
+    }
+
+    #[inline(always)]
+    fn update_room(&self) {
+        let room = NEAR.saturating_sub(self.first.get().wrapping_sub(self.cursor.get()));
+        self.from_first.set(room as u32, self.index_of(self.first.get()).min(NEAR - 1) as u32);
     }
 
     #[inline(always)]
@@ -326,9 +369,6 @@ mod tests {
 
     #[test]
     fn slots_wrap_at_the_end_of_the_ring() {
-        assert_eq!(slot_after(0, 0), 0);
-        assert_eq!(slot_after(0, NEAR - 1), NEAR - 1);
-        assert_eq!(slot_after(1, NEAR - 1), 0);
-        assert_eq!(slot_after(NEAR - 1, NEAR - 1), NEAR - 2);
+        assert_eq!([0, NEAR - 1, NEAR, 2 * NEAR - 2].map(wrapped), [0, NEAR - 1, 0, NEAR - 2]);
     }
 }
