@@ -21,7 +21,7 @@ def cpu_and_requests(server: Nginx, worker: int) -> tuple[int, int]:
 
 def cpu_per_request(connections: int, repeats: int) -> list[Row]:
     """Both workers run at once on one core, so that whatever disturbs the machine disturbs both."""
-    row = Row(TABLE, f"{connections:,} connections")
+    row = Row(TABLE, f"connections: {connections:,}")
     for repeat in range(2 * repeats):
         with contextlib.ExitStack() as stack:
             servers = {}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +21,26 @@ WORK = "spin=100"
 RATE = 200_000
 TRICKLES = 10
 TABLE = "Under a mixed load"
+
+
+def heavy_requests(server: Nginx, secure: int) -> None:
+    """Ten TLS handshakes and ten gzipped replies a second, however fast they are answered."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+
+    def request(number: int) -> None:
+        connection = context.wrap_socket(server.connect(secure)) if number % 2 else server.connect()
+        with connection:
+            connection.sendall(b"GET /text HTTP/1.1\r\nHost: localhost\r\nAccept-Encoding: gzip\r\n\r\n")
+            receive(connection)
+
+    with ThreadPoolExecutor(20) as pool:
+        futures = []
+        for number in range(20 * SECONDS):
+            futures.append(pool.submit(request, number))
+            time.sleep(0.05)
+    for future in futures:
+        future.result()
 
 
 def sleeps(server: Nginx, connection: socket.socket) -> float:
@@ -82,7 +103,7 @@ def http2_latencies(port: int, log: Path) -> tuple[float, float, float]:
 
 
 def observe(protocol: str, flavour: str, row: Row) -> None:
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(5) as pool:
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(6) as pool:
         enter = stack.enter_context
         listener = enter(socket.create_server(("127.0.0.1", 0)))
         pieces, secure, h2 = load.proxy_to(enter(load.origin()).port), free_port(), free_port()
@@ -100,23 +121,24 @@ def observe(protocol: str, flavour: str, row: Row) -> None:
         ))
         idle = [enter(load.control(server)) for _ in range(2 + TRICKLES + 50)]
 
-        with load.wrk(secure, "/", 2, "-H", "Connection: close", scheme="https"), load.wrk(server.port, "/text", 2, "-H", "Accept-Encoding: gzip"):
-            with contextlib.ExitStack() as ordinary:
-                if protocol == "HTTP/2":
-                    h2load = pool.submit(http2_latencies, h2, server.directory / "h2.log")
-                else:
-                    path = "/proxy/x" if protocol == "proxy" else "/ok"
-                    wrk = ordinary.enter_context(load.wrk(server.port, f"{path}?{WORK}", CONNECTIONS))
-                time.sleep(0.5)
-                probes: dict[str, Callable[[], float]] = {
-                    "5 ms sleep p99, ms": lambda: sleeps(server, idle[0]),
-                    "limit_rate, % of limit": lambda: limited_rate(server, idle[1]),
-                    "limit_req p99 error, ms": lambda: request_delays(server, idle[2 + TRICKLES :]),
-                    "replies lost, %": lambda: lost_replies(server, idle[2 : 2 + TRICKLES], listener),
-                }
-                for column, future in [(column, pool.submit(probe)) for column, probe in probes.items()]:
-                    row.add(column, future.result())
-            figures = h2load.result() if protocol == "HTTP/2" else (wrk.rate(), wrk.latency(50), wrk.latency(99))
+        with contextlib.ExitStack() as ordinary:
+            if protocol == "HTTP/2":
+                h2load = pool.submit(http2_latencies, h2, server.directory / "h2.log")
+            else:
+                path = "/proxy/x" if protocol == "proxy" else "/ok"
+                wrk = ordinary.enter_context(load.wrk(server.port, f"{path}?{WORK}", CONNECTIONS))
+            time.sleep(0.5)
+            heavy = pool.submit(heavy_requests, server, secure)
+            probes: dict[str, Callable[[], float]] = {
+                "5 ms sleep p99, ms": lambda: sleeps(server, idle[0]),
+                "limit_rate, % of limit": lambda: limited_rate(server, idle[1]),
+                "limit_req p99 error, ms": lambda: request_delays(server, idle[2 + TRICKLES :]),
+                "replies lost, %": lambda: lost_replies(server, idle[2 : 2 + TRICKLES], listener),
+            }
+            for column, future in [(column, pool.submit(probe)) for column, probe in probes.items()]:
+                row.add(column, future.result())
+            heavy.result()
+        figures = h2load.result() if protocol == "HTTP/2" else (wrk.rate(), wrk.latency(50), wrk.latency(99))
         for column, figure in zip(["requests/s", "p50, ms", "p99, ms"], figures):
             row.add(column, figure)
 

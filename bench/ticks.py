@@ -15,6 +15,7 @@ BOUNDS = [15, 21, 25, 30, 35, 40, 80, 160]
 BUCKETS = [*(f"≤{bound}" for bound in BOUNDS), f">{BOUNDS[-1]}"]
 TABLE = "A 20 ms tick under load"
 HISTOGRAM = "Intervals of a 20 ms tick, % by milliseconds"
+WARM_UP = 1
 SECONDS = 2
 STORM = "multi_accept on;"
 
@@ -50,7 +51,7 @@ def connection_storm(flavour: str) -> Scene:
 
 def http3_download(flavour: str) -> Scene:
     port = free_port()
-    site = f"server {{ listen 127.0.0.1:{port} quic; {tls()} root {load.files()}; http3_stream_buffer_size 16m; }}"
+    site = f"server {{ listen 127.0.0.1:{port} quic; {tls()} root {load.files()}; http3_stream_buffer_size 2m; }}"
     windows = [f"--max-{name}=64M" for name in ("data", "stream-data-bidi-local")]
     with load.worker(flavour, http=site) as server:
         yield server, lambda: load.Generator("gtlsclient", "-q", *windows, "127.0.0.1", port, f"https://127.0.0.1:{port}/huge")
@@ -82,7 +83,7 @@ def observe(scene: Callable[[str], Scene], flavour: str, kind: int, row: Row, hi
         receive(server.send(f"/probe/tick?ms=20&kind={kind}", control))
         start = time.monotonic()
         with start_load() as generator:
-            time.sleep(SECONDS + 0.5)
+            time.sleep(WARM_UP + SECONDS)
             end = time.monotonic() - start
         # A flood can keep stock from answering at all, so ask after it, and cut out its time.
         time.sleep(0.03)
@@ -90,7 +91,7 @@ def observe(scene: Callable[[str], Scene], flavour: str, kind: int, row: Row, hi
 
     elapsed, intervals, lateness = 0.0, [], []
     for interval, late in ((int(a) / 1000, int(b) / 1000) for a, b in map(str.split, lines)):
-        if elapsed + interval >= 500 and elapsed <= 1000 * end:
+        if elapsed + interval >= 1000 * WARM_UP and elapsed <= 1000 * end:
             intervals.append(interval)
             lateness.append(late)
         elapsed += interval

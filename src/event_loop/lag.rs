@@ -79,7 +79,6 @@ pub fn waiting_since(connection: Connection, others: u64) -> u64 {
 #[inline(always)]
 pub fn polled(cycle: Cycle, outcome: Outcome, reports: usize, timeout: Msec, took: u64) -> u64 {
     let now = clock::last();
-    let mut cut_short = LAG.cut_short.borrow_mut();
     let slept = timeout != 0 && took > MS + 2 * US * reports as u64;
     LAG.accepted.set(LAG.accepting.take().filter(|_| !slept));
     if slept {
@@ -89,23 +88,26 @@ pub fn polled(cycle: Cycle, outcome: Outcome, reports: usize, timeout: Msec, too
     let since = LAG.emptied.get();
     match outcome {
         Outcome::Interrupted => {}
-        Outcome::CutShort => {
-            // The ready list is first in, first out, and holds each connection at most once.
-            cut_short.push_back((now, reports));
-            let mut reported: usize = cut_short.iter().map(|poll| poll.1).sum();
-            while let Some(&(time, count)) =
-                cut_short.front().filter(|poll| reported >= cycle.open_connections().max(poll.1))
-            {
-                LAG.emptied.set(time);
-                reported -= count;
-                cut_short.pop_front();
-            }
-        }
+        Outcome::CutShort => note_cut_short(cycle, now, reports),
         Outcome::Complete | Outcome::TimedOut => {
             LAG.emptied.set(now);
-            cut_short.clear();
+            LAG.cut_short.borrow_mut().clear();
         }
     }
     set_waiting_since(since);
     since
+}
+
+/// The ready list is first in, first out, and holds each connection at most once. So whatever
+/// was in it at one poll is out once as many as are open have been reported.
+#[inline(never)]
+fn note_cut_short(cycle: Cycle, now: u64, reports: usize) {
+    let mut polls = LAG.cut_short.borrow_mut();
+    polls.push_back((now, reports));
+    let mut reported: usize = polls.iter().map(|poll| poll.1).sum();
+    while reported >= cycle.open_connections() {
+        let Some((time, count)) = polls.pop_front() else { break };
+        LAG.emptied.set(time);
+        reported -= count;
+    }
 }

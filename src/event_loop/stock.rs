@@ -6,6 +6,7 @@ use crate::nginx::log::{EVENT, debug};
 use crate::nginx::{Cycle, INFINITE, Msec, host};
 use crate::timers::TIMERS;
 
+#[inline(never)]
 pub fn iterate(cycle: Cycle) {
     let mut timeout = if settings().timer_resolution { INFINITE } else { TIMERS.find() };
     if posted::any_delayed(cycle) {

@@ -221,6 +221,7 @@ impl Timers {
             self.rewind(now);
         }
         self.wheel.forget_wake();
+        self.quiet_at.set(None);
         let oldest = if immediate { now } else { self.wheel.cursor() };
         if self.form.get() == Form::Tree || before(key, oldest) {
             self.note_time();

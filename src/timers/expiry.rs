@@ -92,26 +92,41 @@ impl Timers {
         self.rules.get().prompt && Kind::ALL.into_iter().any(|kind| !self.waiting(kind).is_empty())
     }
 
+    /// True if no timer is due, as in nearly every iteration. False says nothing.
+    #[inline(always)]
+    pub fn is_quiet(&self) -> bool {
+        self.quiet_at.get() == Some(host().now())
+    }
+
     /// Sorts a slice of the timers that have come due into their kinds' lists, still armed.
     #[inline(always)]
     pub fn sort_due(&'static self) {
-        let now = host().now();
-        if !self.is_tree() && (self.wheel.may_be_due(now) || self.wheel.cursor() != now) {
-            self.sort_slice(now);
+        if !self.is_quiet() {
+            self.sort_slice(host().now());
         }
     }
 
     #[inline(never)]
     fn sort_slice(&'static self, now: Msec) {
-        self.note_time();
-        let connections = self.rules.get().connections;
-        for _ in 0..SORT_SLICE {
-            let Some(node) = self.wheel.first_due(now) else { break };
-            node.link().unlink();
-            self.waiting(Kind::of(node.event(), connections)).push_back(node.link());
-            self.wheel.forget_wake();
+        if !self.is_tree() && (self.wheel.may_be_due(now) || self.wheel.cursor() != now) {
+            self.note_time();
+            let connections = self.rules.get().connections;
+            for node in (0..SORT_SLICE).map_while(|_| self.wheel.first_due(now)) {
+                node.link().unlink();
+                self.waiting(Kind::of(node.event(), connections)).push_back(node.link());
+                self.wheel.forget_wake();
+            }
+            self.upkeep();
         }
-        self.upkeep();
+        let is_due = self.any_waiting()
+            || self.is_unsorted(now)
+            || self.tree.first().is_some_and(|node| !before(now, node.key()));
+        self.quiet_at.set((!is_due).then_some(now));
+    }
+
+    #[inline(always)]
+    fn is_unsorted(&self, time: Msec) -> bool {
+        self.wheel.may_be_due(time) && !self.is_tree()
     }
 
     /// One bounded step of the store's own work.
@@ -126,17 +141,16 @@ impl Timers {
     /// Whether a timer of this kind is known to be due at `time`.
     #[inline(always)]
     pub fn has_due(&'static self, kind: Kind, time: Msec) -> bool {
-        self.first_due(kind, time).is_some()
+        !self.is_quiet() && self.first_due(kind, time).is_some()
     }
 
     /// Like [`Timers::has_due`], but also true if one could be among those not yet sorted.
     #[inline(always)]
     pub fn may_have_due(&'static self, kind: Kind, time: Msec) -> bool {
-        self.has_due(kind, time) || self.wheel.may_be_due(time) && !self.is_tree()
+        !self.is_quiet() && (self.is_unsorted(time) || self.has_due(kind, time))
     }
 
     /// Takes the earliest timer of this kind that is due at `time`.
-    #[inline(always)]
     pub fn take_due(&'static self, kind: Kind, time: Msec) -> Option<Due> {
         loop {
             let first = self.first_due(kind, time);
@@ -146,7 +160,7 @@ impl Timers {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn first_due(&'static self, kind: Kind, time: Msec) -> Option<Node> {
         let listed = list::front(self.waiting(kind)).filter(|node| !before(time, node.key()));
         if self.tree.first().is_none_or(|node| before(time, node.key())) {

@@ -22,6 +22,7 @@ fn bucket_of(tick: u64) -> usize {
     (tick / SPAN) as usize % BUCKETS
 }
 
+#[repr(C)]
 pub struct Far {
     /// The lowest floor.
     floor: Cell<u64>,

@@ -65,6 +65,8 @@ pub struct Timers {
     /// Timers armed and timers gone. Two counters keep arming and cancelling independent.
     added: Cell<u64>,
     removed: Cell<u64>,
+    /// A time at which no timer is due, if one is known.
+    quiet_at: Cell<Option<Msec>>,
     form: Cell<Form>,
     /// Whether a second `init` left timers that look armed. Only the tree can tell those apart.
     has_orphans: Cell<bool>,
@@ -85,6 +87,7 @@ impl Timers {
             added: Cell::new(0),
             ordinary: gates::AddressGate::new(),
             undue: gates::KeyGate::new(),
+            quiet_at: Cell::new(None),
             has_orphans: Cell::new(false),
             form: Cell::new(Form::Uninitialised),
             removed: Cell::new(0),

@@ -53,8 +53,8 @@ pub struct Wheel {
     /// Slots before this time have been prefetched.
     warmed: Cell<Msec>,
     marks: [Cell<bool>; NEAR / GROUP],
-    pub near: Slots,
     pub far: Far,
+    pub near: Slots,
 }
 
 #[repr(align(64))]

@@ -1,4 +1,4 @@
-//! The queue of new work, with a marker behind each poll's share of it.
+//! The queue of new work, with a marker behind each poll at which a timeout was due.
 //!
 //! A connection is in the queue at most once, however often it is reported, so the queue is no
 //! longer than twice `worker_connections`. Nothing here calls a handler.

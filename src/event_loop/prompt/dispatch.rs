@@ -67,7 +67,7 @@ pub fn timers_are_busy() -> bool {
     ACCOUNTS.timers.iter().any(|spent| spent.get() >= ALLOWANCE)
 }
 
-#[inline(always)]
+#[inline(never)]
 pub fn run_io(event: Event) {
     account(monitor::run_io(event));
     boundary();
@@ -81,17 +81,30 @@ pub fn run_posted(event: Event) {
 /// What happens between any two handlers: the clock moves on, and pacing timers fire.
 #[inline(always)]
 pub fn boundary() {
+    clock::update_nginx();
+    if !TIMERS.is_quiet() {
+        fire_pacing();
+    }
+}
+
+#[inline(never)]
+fn fire_pacing() {
     loop {
-        clock::update_nginx();
         TIMERS.sort_due();
         let Some(due) = take(Kind::Pacing, host().now()) else { return };
         run_timer(Kind::Pacing, due);
+        clock::update_nginx();
     }
 }
 
 /// Fires the timers that a horizon allows. Returns whether there were any.
 #[inline(always)]
 pub fn fire(horizon: &Horizon) -> bool {
+    !TIMERS.is_quiet() && fire_due(horizon)
+}
+
+#[inline(never)]
+fn fire_due(horizon: &Horizon) -> bool {
     let Some(time) = horizon.open() else { return false };
     while let Some(due) = take(horizon.kind, time) {
         run_timer(horizon.kind, due);
@@ -104,6 +117,13 @@ pub fn fire(horizon: &Horizon) -> bool {
 /// more of the other. HTTP/3's `keepalive_timeout 0` depends on that order.
 #[inline(always)]
 pub fn settle(cycle: Cycle) {
+    if !TIMERS.is_quiet() || !nginx().posted_events().is_empty() {
+        settle_all(cycle);
+    }
+}
+
+#[inline(never)]
+fn settle_all(cycle: Cycle) {
     loop {
         while let Some(due) = take(Kind::Immediate, host().now()) {
             ACCOUNTS.zero_delays.step(due.event);
@@ -117,7 +137,6 @@ pub fn settle(cycle: Cycle) {
     }
 }
 
-#[inline(always)]
 fn take(kind: Kind, time: Msec) -> Option<Due> {
     if TIMERS.has_due(kind, time) && may_fire(kind) { TIMERS.take_due(kind, time) } else { None }
 }

@@ -8,6 +8,7 @@ use super::backlog::{BACKLOG, Backlog};
 use crate::event_loop::poll::{self, LOOKAHEAD, Poll};
 use crate::event_loop::{lag, nginx, posted};
 use crate::nginx::{Connection, Cycle, Event, Global, Msec, Ready, ReadyList};
+use crate::timers::{Kind, TIMERS};
 
 /// Room in the ready list for descriptors that are not connections, such as nginx's eventfds.
 static SPARE_ROOM: Global<Cell<usize>> = Global(Cell::new(64));
@@ -29,7 +30,8 @@ pub fn poll(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
     } else {
         from_epoll(cycle, list, timeout)
     };
-    if let Some(time) = intake.poll.time {
+    TIMERS.sort_due();
+    if let Some(time) = intake.poll.time.filter(|&time| TIMERS.may_have_due(Kind::Timeout, time)) {
         BACKLOG.borrow_mut().push_polled(time);
     }
     if !nginx().posted_next_events().is_empty() {
@@ -47,6 +49,14 @@ fn from_epoll(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
         SPARE_ROOM.set(2 * SPARE_ROOM.get());
     }
     let mut backlog = BACKLOG.borrow_mut();
+    // With no timer due and nothing else to do, a lone request has no need to queue.
+    let is_alone = list.len() == 1 && backlog.is_empty() && TIMERS.is_quiet();
+    if let Some(ready) =
+        list.get(0).filter(|ready| is_alone && !ready.connection.read().is_accept())
+    {
+        *intake.tally(ready) += 1;
+        return intake;
+    }
     list.retain(2 * LOOKAHEAD, |ready, later| {
         if let Some(later) = later {
             connections.prefetch(later.connection);
@@ -57,6 +67,7 @@ fn from_epoll(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
 }
 
 /// poll and select leave their events in the posted queues, from which the new work is taken.
+#[inline(never)]
 fn from_queues(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
     list.retain(0, |_, _| false);
     let mut intake = Intake::new(poll::by_method(cycle, timeout, true));
@@ -92,8 +103,13 @@ impl Intake {
         if is_new_work(ready.connection) && backlog.push(ready, waiting_since()) {
             return true;
         }
-        *if ready.connection.is_accepted() { &mut self.others } else { &mut self.replies } += 1;
+        *self.tally(ready) += 1;
         false
+    }
+
+    #[inline(always)]
+    fn tally(&mut self, ready: Ready) -> &mut u64 {
+        if ready.connection.is_accepted() { &mut self.others } else { &mut self.replies }
     }
 }
 

@@ -45,6 +45,7 @@ pub fn should_yield() -> bool {
 }
 
 /// Runs a turn from the backlog. A shared listener takes the accept mutex for the purpose.
+#[inline(never)]
 pub fn take_turn(cycle: Cycle, turn: Turn) {
     let Some(ready) = turn.work.still_ready() else { return };
     let needs_lock = accept_mutex::is_used() && !ready.connection.is_reuseport();
@@ -59,6 +60,7 @@ pub fn take_turn(cycle: Cycle, turn: Turn) {
 }
 
 /// After a poll under the accept mutex: accepts at once, so that other workers can have it.
+#[inline(never)]
 pub fn accept_and_unlock(cycle: Cycle) {
     let turns = BACKLOG.borrow_mut().take_listeners();
     turns.into_iter().for_each(|turn| call(cycle, turn));

@@ -63,7 +63,9 @@ pub(super) fn iterate(cycle: Cycle) {
     settle(cycle);
 
     // A slice of the new work, and the timeouts that nothing is left to answer.
-    admit(cycle, &mut slice);
+    if !BACKLOG.borrow().is_empty() {
+        admit(cycle, &mut slice);
+    }
     slice.end();
     fire(&TIMEOUTS);
     settle(cycle);
@@ -87,6 +89,7 @@ fn poll_timeout(cycle: Cycle) -> Msec {
     }
 }
 
+#[inline(never)]
 fn admit(cycle: Cycle, slice: &mut Slice) {
     loop {
         let Some(entry) = BACKLOG.borrow_mut().pop(|| slice.is_over()) else { return };

@@ -228,6 +228,12 @@ probe_tick_start(ngx_http_request_t *r)
 static ngx_int_t
 probe_tick_stop(ngx_http_request_t *r)
 {
+    /* a tick that is overdue counts, however long it would have gone on */
+
+    if (probe_usec() > 1000 * probe_tick_deadline) {
+        probe_tick_handler(&probe_tick);
+    }
+
     ngx_del_timer(&probe_tick);
 
     return probe_reply(r, "%*s", probe_ticks_end - probe_ticks, probe_ticks);
