@@ -125,15 +125,13 @@ ngx_evcore_describe_host(ngx_evcore_description_t *d)
     ngx_evcore_flag(ngx_event_t, cancelable);
 
     ngx_evcore_type(ngx_connection_t);
-    ngx_evcore_field(ngx_connection_t, data);
     ngx_evcore_field(ngx_connection_t, read);
     ngx_evcore_field(ngx_connection_t, write);
     ngx_evcore_field(ngx_connection_t, fd);
     ngx_evcore_field(ngx_connection_t, listening);
-    ngx_evcore_field(ngx_connection_t, log);
     ngx_evcore_field(ngx_connection_t, pool);
     ngx_evcore_field(ngx_connection_t, type);
-    ngx_evcore_field(ngx_connection_t, buffer);
+    ngx_evcore_field(ngx_connection_t, queue);
     ngx_evcore_field(ngx_connection_t, number);
     ngx_evcore_field(ngx_connection_t, start_time);
     ngx_evcore_flag(ngx_connection_t, reusable);

@@ -216,15 +216,20 @@ impl Connection {
         request.revents & libc::POLLIN != 0
     }
 
-    /// Starts loading what every handler of this connection reads first.
+    /// Starts loading what a handler of this connection soon touches: its pool, where its log
+    /// and its session live, its write event, and its neighbours in the timer and idle lists.
     #[inline(always)]
     pub fn prefetch_session(self) {
+        /// nginx's default `connection_pool_size`.
+        const POOL: usize = 512;
+
+        let timer = self.read().timer().link();
         // SAFETY: a `Connection` is live. The pointers are only prefetched, so may be stale.
-        unsafe {
-            prefetch((*self.0).data);
-            prefetch((*self.0).log);
-            prefetch((*self.0).pool);
-            prefetch((*self.0).buffer);
-        }
+        let (pool, idle) = unsafe { ((*self.0).pool, (*self.0).queue) };
+        (0..=POOL).step_by(64).for_each(|offset| prefetch(pool.wrapping_byte_add(offset)));
+        [timer.prev().0, timer.next().0, idle.prev, idle.next]
+            .into_iter()
+            .for_each(|link| prefetch(link));
+        self.write().prefetch();
     }
 }

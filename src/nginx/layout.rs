@@ -62,7 +62,7 @@ fn ours() -> impl Iterator<Item = Fact> {
             cancelable: set_cancelable_raw
         }
         ngx_connection_t {
-            data, read, write, fd, listening, log, pool, type_, buffer, number, start_time
+            read, write, fd, listening, pool, type_, queue, number, start_time
         } { reusable: set_reusable_raw }
         ngx_listening_t { backlog } { reuseport: set_reuseport_raw }
         ngx_cycle_t {
