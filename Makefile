@@ -5,11 +5,11 @@ NGINX_VERSION ?= 1.28.3
 NGINX_SRC ?=
 # Added to the default options. Set NGINX_MODULES to replace those.
 CONFIGURE_ARGS ?=
+# The same, for the patched tree alone.
+EVCORE_ARGS ?=
 PREFIX ?=
 DESTDIR ?=
 PORT ?= 8080
-FILTER ?=
-REPEATS ?= 3
 
 # Every module that nginx-tests can exercise. "?" marks one that not every version has.
 NGINX_MODULES ?= --with-compat --with-threads --with-file-aio --with-poll_module --with-select_module \
@@ -30,20 +30,12 @@ export CARGO_BUILD_BUILD_DIR ?= $(CACHE)/cargo
 BUILD_PACKAGES = gcc libc6-dev patch libclang-dev libpcre2-dev libssl-dev zlib1g-dev libxslt1-dev \
 	libgd-dev libgeoip-dev libperl-dev $(if $(filter-out 1.28.3,$(NGINX_VERSION)),dpkg-dev) \
 	$(if $(filter debian,$(NGINX_VERSION)),libpcre3-dev)
-SUITE_PACKAGES = python3 iproute2 util-linux openssl libio-socket-ssl-perl libcryptx-perl \
-	libio-socket-inet6-perl libfcgi-perl libscgi-perl libprotocol-websocket-perl \
-	libcache-memcached-perl libgd-perl
-TEST_PACKAGES = g++ pkg-config openssl procps binutils curl wrk gdb prometheus
-BENCH_PACKAGES = util-linux libev-dev libuv1-dev libevent-dev nghttp2-client ngtcp2-client
-
-venv := $(CACHE)/venv/installed
-python = BUILD='$(build)' PYTHONPATH=tests/nginx $(CACHE)/venv/bin/python
 
 source = $(or $(NGINX_SRC),$$(scripts/nginx-source $(NGINX_VERSION) $(CACHE)/sources))
 modules = $(if $(filter debian,$(NGINX_VERSION)),$(shell scripts/debian-options "$(source)"),$(NGINX_MODULES))
 options = $(modules) $(if $(PREFIX),'--prefix=$(PREFIX)') $(CONFIGURE_ARGS)
 
-.PHONY: nginx stock packages run install nginx-tests bench header clean
+.PHONY: nginx stock packages run install header clean
 .NOTPARALLEL:
 
 nginx: packages
@@ -61,22 +53,10 @@ run: nginx
 install: nginx
 	MAKEFLAGS= $(MAKE) -s -C '$(build)/patched' install DESTDIR='$(if $(DESTDIR),$(abspath $(DESTDIR)))'
 
-nginx-tests: nginx stock
-	@test -n '$(NGINX_TESTS)' || { echo 'usage: make nginx-tests NGINX_TESTS=dir' >&2; exit 2; }
-	@scripts/need $(SUITE_PACKAGES)
-	@scripts/compare-nginx-tests '$(NGINX_TESTS)' '$(build)/stock' '$(build)/patched'
-
-bench: nginx stock $(venv)
-	@scripts/need $(TEST_PACKAGES) $(BENCH_PACKAGES)
-	@$(python) bench/main.py --filter '$(value FILTER)' --repeats $(REPEATS)
-
-$(venv): requirements.txt
-	@scripts/need python3-venv
-	@echo "installing the Python packages of requirements.txt in $(@D)"
-	@/usr/bin/python3 -m venv $(@D) && $(@D)/bin/pip install -q -r requirements.txt && touch $@
-
 header: packages
 	UPDATE_HEADER=1 cargo test --test header
 
 clean:
 	rm -rf '$(build)/patched' '$(build)/stock' '$(CACHE)' target
+
+include tests/checks.mk

@@ -56,7 +56,9 @@ def wake_ups(_repeats: int) -> list[Row]:
         return int(re.findall(r"^voluntary_ctxt_switches:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[0])
 
     with contextlib.ExitStack() as stack:
-        servers = {(label, flavour): stack.enter_context(load.worker(flavour)) for label in scenes for flavour in load.FLAVOURS}
+        servers = {
+            (label, flavour): stack.enter_context(load.worker(flavour)) for label in scenes for flavour in load.FLAVOURS
+        }
         workers = {key: server.workers()[0] for key, server in servers.items()}
         for (label, _), server in servers.items():
             receive(stack.enter_context(server.send(scenes[label])))

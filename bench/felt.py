@@ -97,7 +97,9 @@ def lost_replies(server: Nginx, connections: list[socket.socket], listener: sock
 def http2_latencies(port: int, log: Path) -> tuple[float, float, float]:
     log.unlink(missing_ok=True)
     options = ["-c100", f"-m{CONNECTIONS // 100}", f"-D{SECONDS + 1}", f"--log-file={log}"]
-    subprocess.run([*LOAD_CORE, "h2load", *options, f"http://127.0.0.1:{port}/ok?{WORK}"], check=True, capture_output=True)
+    subprocess.run(
+        [*LOAD_CORE, "h2load", *options, f"http://127.0.0.1:{port}/ok?{WORK}"], check=True, capture_output=True
+    )
     latencies = [int(line.split()[2]) / 1000 for line in log.read_text().splitlines()]
     return len(latencies) / (SECONDS + 1), percentile(latencies, 0.5), percentile(latencies, 0.99)
 
@@ -107,18 +109,20 @@ def observe(protocol: str, flavour: str, row: Row) -> None:
         enter = stack.enter_context
         listener = enter(socket.create_server(("127.0.0.1", 0)))
         pieces, secure, h2 = load.proxy_to(enter(load.origin()).port), free_port(), free_port()
-        server = enter(load.worker(
-            flavour,
-            events="multi_accept on;",
-            http=f"""{pieces["http"]} limit_req_zone $server_port zone=z:64k rate=50r/s;
+        server = enter(
+            load.worker(
+                flavour,
+                events="multi_accept on;",
+                http=f"""{pieces["http"]} limit_req_zone $server_port zone=z:64k rate=50r/s;
                 server {{ listen 127.0.0.1:{secure} ssl; {tls()} ssl_session_tickets off; return 200; }}
                 server {{ listen 127.0.0.1:{h2}; http2 on; return 200; }}""",
-            server=f"""{pieces["server"].replace("http://origin/", "http://origin/ok?")}
+                server=f"""{pieces["server"].replace("http://origin/", "http://origin/ok?")}
                 location /text {{ root {load.files()}; gzip on; gzip_types *; }}
                 location /huge {{ root {load.files()}; limit_rate {RATE}; output_buffers 1 8k; }}
                 location /paced {{ limit_req zone=z burst=100; probe; rewrite ^ /clock break; }}
                 location /trickle {{ proxy_pass http://127.0.0.1:{listener.getsockname()[1]}; proxy_read_timeout 200ms; }}""",
-        ))
+            )
+        )
         idle = [enter(load.control(server)) for _ in range(2 + TRICKLES + 50)]
 
         with contextlib.ExitStack() as ordinary:

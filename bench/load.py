@@ -27,7 +27,9 @@ def worker(flavour: str, *, http: str = "", **pieces: Any) -> Nginx:
 
 def origin(**pieces: Any) -> Nginx:
     """A stock nginx on the load's core, to be proxied to."""
-    return Nginx("stock", wrapper=LOAD_CORE, connections=18_000, level="error", http=f"{FOR_EVER} sendfile on;", **pieces)
+    return Nginx(
+        "stock", wrapper=LOAD_CORE, connections=18_000, level="error", http=f"{FOR_EVER} sendfile on;", **pieces
+    )
 
 
 def proxy_to(port: int) -> dict[str, str]:

@@ -46,7 +46,9 @@ def main() -> None:
     (directory / "results.md").write_text(report)
     plots.draw(rows, directory)
     print(report)
-    print(f"Medians of {arguments.repeats}, ± half the range, in {time.monotonic() - start:.0f} s. Tables and plots: {directory}")
+    print(
+        f"Medians of {arguments.repeats}, ± half the range, in {time.monotonic() - start:.0f} s. Tables and plots: {directory}"
+    )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,9 @@ def store_costs(rows: list[Row]) -> Figure | None:
         sizes = [row.label.split()[-1] for row in members]
         for store in filter(COLOURS.__contains__, members[0].samples):
             medians, style = [row.median(store) for row in members], "--" if store == "floor" else "o-"
-            axes.errorbar(sizes, medians, error_bars(members, store), fmt=style, color=COLOURS[store], label=store, ms=3)
+            axes.errorbar(
+                sizes, medians, error_bars(members, store), fmt=style, color=COLOURS[store], label=store, ms=3
+            )
         axes.set(title=title, xlabel="timers armed", yscale="log")
         axes.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
         axes.grid(alpha=0.3)
@@ -74,8 +76,12 @@ def draw(rows: list[Row], directory: Path) -> None:
     figures = {
         "stores": store_costs(rows),
         "ticks": side_by_side(rows, ticks.TABLE, ["ticks/s", "p99 lateness, ms"]),
-        "felt": side_by_side(rows, felt.TABLE, ["5 ms sleep p99, ms", "limit_req p99 error, ms", "replies lost, %", "p99, ms"]),
+        "felt": side_by_side(
+            rows, felt.TABLE, ["5 ms sleep p99, ms", "limit_req p99 error, ms", "replies lost, %", "p99, ms"]
+        ),
     }
     for name, figure in figures.items():
         if figure:
-            figure.savefig(directory / f"{name}.svg", metadata={"Date": None, "Creator": None, "Type": None, "Format": None})
+            figure.savefig(
+                directory / f"{name}.svg", metadata={"Date": None, "Creator": None, "Type": None, "Format": None}
+            )

@@ -27,7 +27,10 @@ CHURN = {
 def delay_queue() -> Path:
     target = BUILD / "delay-queue"
     manifest = ROOT / "bench/delay-queue/Cargo.toml"
-    subprocess.run(["cargo", "build", "-q", "--release", "--locked", "--manifest-path", manifest, "--target-dir", target], check=True)
+    subprocess.run(
+        ["cargo", "build", "-q", "--release", "--locked", "--manifest-path", manifest, "--target-dir", target],
+        check=True,
+    )
     return target / "release/libdelay_queue.a"
 
 

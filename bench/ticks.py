@@ -54,7 +54,10 @@ def http3_download(flavour: str) -> Scene:
     site = f"server {{ listen 127.0.0.1:{port} quic; {tls()} root {load.files()}; http3_stream_buffer_size 2m; }}"
     windows = [f"--max-{name}=64M" for name in ("data", "stream-data-bidi-local")]
     with load.worker(flavour, http=site) as server:
-        yield server, lambda: load.Generator("gtlsclient", "-q", *windows, "127.0.0.1", port, f"https://127.0.0.1:{port}/huge")
+        yield (
+            server,
+            lambda: load.Generator("gtlsclient", "-q", *windows, "127.0.0.1", port, f"https://127.0.0.1:{port}/huge"),
+        )
 
 
 def stream_proxy(flavour: str) -> Scene:

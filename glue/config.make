@@ -71,7 +71,7 @@ $NGX_OBJS/ngx_evcore.h $NGX_OBJS/ngx_evcore_host.h:	$NGX_OBJS/%:	$ngx_dir/includ
 	+NGINX_SOURCE_DIR='\$(CURDIR)' NGINX_BUILD_DIR='\$(abspath $NGX_OBJS)' \\
 		\$(CARGO) rustc --lib --release --locked --crate-type $ngx_type \\
 		--manifest-path $ngx_dir/Cargo.toml --target-dir $NGX_OBJS/evcore \\
-		-- -C force-unwind-tables
+		--config $ngx_dir/glue/cargo-config.toml -- -C force-unwind-tables
 	install -m 755 $NGX_OBJS/evcore/\$(CARGO_BUILD_TARGET)/release/$ngx_built \$@
 	test $ngx_library = $ngx_built || ln -sf $ngx_library $NGX_OBJS/$ngx_built
 

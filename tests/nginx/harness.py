@@ -21,7 +21,10 @@ BUILD = Path(os.environ.get("BUILD", ROOT / "build")).resolve()
 # A command such as valgrind, under which the patched nginx runs.
 WRAPPER = shlex.split(os.environ.get("NGINX_WRAPPER", ""))
 PATIENCE = 120 if WRAPPER else 20
-DEBIAN_MODULES = Path("/usr/lib/nginx/modules")
+# Debian's packages, as scripts/unpack leaves them.
+UNPACKED = Path(os.environ.get("UNPACKED", BUILD / "cache/debian"))
+DEBIAN_MODULES = UNPACKED / "usr/lib/nginx/modules"
+LUA_MODULES = [DEBIAN_MODULES / "ndk_http_module.so", DEBIAN_MODULES / "ngx_http_lua_module.so"]
 
 T = TypeVar("T")
 
@@ -136,6 +139,7 @@ class Nginx:
         if (piece("stream") or piece("mail")) and built_with("--with-stream=dynamic"):
             modules += [BUILD / self.flavour / f"objs/ngx_{name}_module.so" for name in ("stream", "mail")]
             modules += (BUILD / self.flavour).glob("objs/ngx_stream_evcore_module.so")
+        lua = f'lua_package_path "{UNPACKED}/usr/share/lua/5.1/?.lua;;";' if LUA_MODULES[1] in modules else ""
         status = "location /json { evcore_status json; } location /metrics { evcore_status prometheus; }"
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         (self.directory / "nginx.conf").write_text(f"""
@@ -152,6 +156,7 @@ class Nginx:
                 access_log off;
                 root {self.directory};
                 {"".join(f"{kind}_temp_path {kind};" for kind in kinds)}
+                {lua}
                 {piece("http", "")}
                 server {{
                     listen 127.0.0.1:{self.port} backlog=10000 {piece("listen", "")};
@@ -165,7 +170,17 @@ class Nginx:
         """)
 
     def command(self, *arguments: str) -> list[str]:
-        return [*self.wrapper, str(self.binary), "-p", f"{self.directory}/", "-c", "nginx.conf", "-e", "error.log", *arguments]
+        return [
+            *self.wrapper,
+            str(self.binary),
+            "-p",
+            f"{self.directory}/",
+            "-c",
+            "nginx.conf",
+            "-e",
+            "error.log",
+            *arguments,
+        ]
 
     def test_configuration(self, **environment: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(self.command("-t"), capture_output=True, text=True, env=os.environ | environment)
@@ -231,6 +246,18 @@ class Nginx:
         self.configure(**changes)
         os.kill(self.master, signal.SIGHUP)
         wait_for(lambda: self.log.count("gracefully shutting down") >= told, "the old workers to quit")
+
+    def upgrade(self, target: Path, **changes: Any) -> None:
+        """nginx's live upgrade. It needs daemon="on", and `binary` a link that can be changed."""
+        old, started = self.master, self.log.count("start worker process ")
+        self.configure(**changes)
+        self.binary.unlink()
+        self.binary.symlink_to(target)
+        os.kill(old, signal.SIGUSR2)
+        workers = self.pieces.get("workers", 1)
+        wait_for(lambda: self.log.count("start worker process ") >= started + workers, "the new workers")
+        os.kill(old, signal.SIGQUIT)
+        wait_for(lambda: not is_running(old), "the old master to exit")
 
     def connect(self, port: int | None = None) -> socket.socket:
         return socket.create_connection(("127.0.0.1", port or self.port), PATIENCE)

@@ -91,7 +91,9 @@ def test_graceful_shutdown_waits_for_a_timer_that_is_not_cancelable(nginx):
 
 
 def test_worker_shutdown_timeout_ends_a_request_that_hangs(nginx, upstream):
-    server = nginx(main="worker_shutdown_timeout 200ms;", server=f"location /p {{ proxy_pass http://127.0.0.1:{upstream.port}; }}")
+    server = nginx(
+        main="worker_shutdown_timeout 200ms;", server=f"location /p {{ proxy_pass http://127.0.0.1:{upstream.port}; }}"
+    )
     client = server.send("/p")
     upstream.accept()
     server.reload()
@@ -197,7 +199,9 @@ def test_stock_scheduling_writes_stocks_debug_lines(nginx):
         for path in ("/ok", "/probe/sleep?ms=50", "/ok"):
             receive(server.send(path, client))
             time.sleep(0.1)
-        ours = re.findall(r"\] \d+#\d+: (?:\*\d+ )?((?:event timer|timer delta|epoll(?: timer|:)|(?:delete )?post).*)", server.log)
+        ours = re.findall(
+            r"\] \d+#\d+: (?:\*\d+ )?((?:event timer|timer delta|epoll(?: timer|:)|(?:delete )?post).*)", server.log
+        )
         return {re.sub(r"\b(?:[0-9A-F]{16}|\d+)\b", "N", line) for line in ours}
 
     pieces = {"level": "debug", "workers": 2}

@@ -130,7 +130,9 @@ def stopped(pids):
 
 def test_a_keep_alive_request_that_came_before_the_timeout(nginx, flavour):
     port = free_port()
-    server = nginx(flavour, http=f"server {{ listen 127.0.0.1:{port} ssl; {tls()} keepalive_timeout 800ms; return 200; }}")
+    server = nginx(
+        flavour, http=f"server {{ listen 127.0.0.1:{port} ssl; {tls()} keepalive_timeout 800ms; return 200; }}"
+    )
     wake = crowd(server)
     client = tls_client(server.connect(port))
     assert receive(server.send("/", client))[0] == 200
@@ -231,7 +233,9 @@ def test_a_name_server_that_answers_a_blocked_worker(nginx, upstream, flavour):
 
 def test_udp_sessions_whose_datagrams_wait_in_the_listener(nginx, flavour):
     port, peer = free_port(), udp_socket()
-    stream = f"server {{ listen 127.0.0.1:{port} udp; proxy_pass 127.0.0.1:{peer.getsockname()[1]}; proxy_timeout 800ms; }}"
+    stream = (
+        f"server {{ listen 127.0.0.1:{port} udp; proxy_pass 127.0.0.1:{peer.getsockname()[1]}; proxy_timeout 800ms; }}"
+    )
     server = nginx(flavour, stream=stream)
     clients = [udp_socket() for _ in range(30)]
 

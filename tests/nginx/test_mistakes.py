@@ -53,7 +53,9 @@ def test_arming_from_the_configuration_phase_and_init_module(check):
 
 
 @pytest.mark.needs("--with-debug")
-@pytest.mark.parametrize("action, word", [("freed", "freed"), ("freed_with_pool", "freed"), ("zeroed", "zeroed"), ("copied", "copied")])
+@pytest.mark.parametrize(
+    "action, word", [("freed", "freed"), ("freed_with_pool", "freed"), ("zeroed", "zeroed"), ("copied", "copied")]
+)
 def test_a_debug_build_names_an_event_that_was_destroyed_while_armed(check, action, word):
     if action == "freed" and (WRAPPER or built_with("-fsanitize")):
         pytest.skip("the sanitizer's own allocator reports this one")

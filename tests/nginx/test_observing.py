@@ -10,7 +10,7 @@ import urllib.request
 
 import pytest
 
-from harness import ROOT, WRAPPER, built_with, free_port, is_running, probe, receive, wait_for
+from harness import ROOT, UNPACKED, WRAPPER, built_with, free_port, is_running, probe, receive, wait_for
 from peers import REPLY, Http2
 
 STALL = r"\[warn\].*evcore: worker stalled for (\d+) ms, ([\w ]+), event: (\w+), handler: (\w+) \((\S+)\+(0x\w+)\)(.*)"
@@ -201,12 +201,14 @@ def test_the_pages_have_their_types_and_no_addresses(pair):
             assert response.headers["Content-Type"] == content_type
             assert not re.search(r"0x|pid|(?<![.\d])\d{11}", response.read().decode())
     page = pair.get("/metrics")
-    assert re.search(r'^nginx_evcore_info{slot="1",state="active",version="[\d.]+",scheduling="\w+",timers="wheel"} 1$', page, re.M)
-    subprocess.run(["promtool", "check", "metrics"], input=page, text=True, check=True)
+    assert re.search(
+        r'^nginx_evcore_info{slot="1",state="active",version="[\d.]+",scheduling="\w+",timers="wheel"} 1$', page, re.M
+    )
+    subprocess.run([UNPACKED / "usr/bin/promtool", "check", "metrics"], input=page, text=True, check=True)
 
 
 def test_the_example_alerts():
-    subprocess.run(["promtool", "test", "rules", ROOT / "tests/nginx/alerts_test.yml"], check=True)
+    subprocess.run([UNPACKED / "usr/bin/promtool", "test", "rules", ROOT / "tests/nginx/alerts_test.yml"], check=True)
 
 
 @native
@@ -216,11 +218,13 @@ def test_prometheus_scrapes_it(nginx, spawn, tmp_path):
     job = {"job_name": "nginx", "scrape_interval": "1s", "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}]}
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     options = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}", "--log.level=error"]
-    spawn("prometheus", *options, f"--web.listen-address=127.0.0.1:{port}")
+    spawn(UNPACKED / "usr/bin/prometheus", *options, f"--web.listen-address=127.0.0.1:{port}")
 
     def query():
         try:
-            with urllib.request.urlopen(f"http://127.0.0.1:{port}/api/v1/query?query=nginx_evcore_stalls_total") as response:
+            with urllib.request.urlopen(
+                f"http://127.0.0.1:{port}/api/v1/query?query=nginx_evcore_stalls_total"
+            ) as response:
                 return json.load(response)["data"]["result"]
         except OSError:
             return None

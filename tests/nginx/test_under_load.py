@@ -67,7 +67,9 @@ def test_a_client_that_never_reads_is_cut(busy):
 
 def test_an_idle_stream_session_that_once_filled_its_send_buffer_is_cut(busy, upstream):
     port = free_port()
-    server = busy(stream=f"server {{ listen 127.0.0.1:{port} sndbuf=16k; proxy_pass 127.0.0.1:{upstream.port}; proxy_timeout 1s; }}")
+    server = busy(
+        stream=f"server {{ listen 127.0.0.1:{port} sndbuf=16k; proxy_pass 127.0.0.1:{upstream.port}; proxy_timeout 1s; }}"
+    )
     client = server.connect(port)
     assert 0.99 <= fill_send_buffer(upstream.accept(request=False), client) < 30
 
@@ -105,7 +107,9 @@ def test_requests_are_served_in_the_middle_of_a_mass_expiry(nginx, kind):
 
 def test_a_udp_flood_with_multi_accept_leaves_timers_and_requests_going(nginx):
     port = free_port()
-    server = nginx(events="multi_accept on;", level="notice", stream=f"server {{ listen 127.0.0.1:{port} udp; return x; }}")
+    server = nginx(
+        events="multi_accept on;", level="notice", stream=f"server {{ listen 127.0.0.1:{port} udp; return x; }}"
+    )
     done, end, udp = threading.Event(), time.monotonic() + 30, udp_socket()
 
     def flood():

@@ -1,0 +1,125 @@
+# The checks and benchmarks. docs/testing.md says what each one proves.
+
+FILTER ?=
+REPEATS ?= 3
+SOAK_SECONDS ?= 120
+SOAK_RELOADS ?= 200
+FUZZ_SECONDS ?= 600
+OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+ARM64_RUST = 1.94.0
+
+TEST_PACKAGES = g++ git pkg-config openssl procps binutils curl wrk gdb
+SUITE_PACKAGES = python3 iproute2 util-linux openssl libio-socket-ssl-perl libcryptx-perl \
+	libio-socket-inet6-perl libfcgi-perl libscgi-perl libprotocol-websocket-perl \
+	libcache-memcached-perl libgd-perl
+BENCH_PACKAGES = util-linux libev-dev libuv1-dev libevent-dev nghttp2-client ngtcp2-client
+DEBIAN_MODULES = $(addprefix libnginx-mod-,http-ndk http-lua http-echo http-js nchan rtmp) \
+	lua-resty-core lua-resty-lrucache
+
+venv := $(CACHE)/venv
+unpacked := $(CACHE)/debian
+python = BUILD='$(build)' UNPACKED='$(unpacked)' PYTHONPATH=tests/nginx $(venv)/bin/python
+side_crates = bench/delay-queue fuzz tests/nginx/rust-module
+# cargo, for the tree that has been built.
+cargo = NGINX_SOURCE_DIR='$(build)/stock' cargo
+# $(call other,NAME) is make for another tree, beside this one.
+other = $(MAKE) BUILD='$(build)/$(1)' CACHE='$(CACHE)' DYNAMIC_MODULES=
+sanitize = -fsanitize=address,undefined -fno-sanitize=alignment,nonnull-attribute
+
+.PHONY: test test-builds lint test-rust test-nginx test-debug test-versions test-debian test-packaging \
+	test-sanitizers test-valgrind test-oldest-rust test-arm64 nginx-tests soak fuzz bench tools
+
+test: lint test-rust test-nginx
+
+test-builds: test-debug test-versions test-debian test-packaging test-sanitizers test-oldest-rust \
+	test-arm64
+
+tools: nginx stock $(venv)/installed
+	@scripts/need $(TEST_PACKAGES)
+	@scripts/unpack '$(unpacked)' prometheus
+ifeq ($(NGINX_VERSION),debian)
+	@scripts/need libluajit2-5.1-dev libhiredis-dev
+	@scripts/unpack '$(unpacked)' $(DEBIAN_MODULES)
+endif
+
+$(venv)/installed: requirements.txt
+	@scripts/need python3-venv
+	@echo "installing the Python packages of requirements.txt in $(venv)"
+	@/usr/bin/python3 -m venv $(venv) && $(venv)/bin/pip install -q -r requirements.txt && touch $@
+
+lint: tools
+	cargo fmt --all --check
+	$(cargo) clippy -q --locked --workspace --all-targets -- -D warnings
+	for crate in $(side_crates); do \
+		(cd $$crate && cargo fmt --check && $(cargo) clippy -q --locked -- -D warnings) || exit; done
+	$(venv)/bin/ruff format -q --check --no-cache
+	$(venv)/bin/ruff check -q --no-cache
+	$(venv)/bin/mypy tools bench scripts/compare-nginx-tests tests/nginx/soak.py
+
+test-rust: stock
+	$(cargo) test -q --locked
+
+test-nginx: tools
+	$(python) -m pytest -q -n 4 $(PYTEST_ARGS)
+
+test-debug:
+	$(call other,debug) CONFIGURE_ARGS=--with-debug test-rust test-nginx
+	NGINX_SOURCE_DIR='$(build)/debug/stock' cargo clippy -q --locked --all-targets -- -D warnings
+
+test-versions:
+	$(call other,1.22.1) NGINX_VERSION=1.22.1 test-nginx
+	$(call other,1.26.3) NGINX_VERSION=1.26.3 test-nginx
+
+test-debian:
+	$(call other,debian) NGINX_VERSION=debian test-nginx
+	$(MAKE) soak SOAK_SECONDS=10 SOAK_RELOADS=20
+
+test-packaging: tools
+	$(python) -m pytest -q tests/packaging $(PYTEST_ARGS)
+
+# nginx frees little at exit, reads unaligned words on purpose, and passes null with a length of 0.
+test-sanitizers:
+	ASAN_OPTIONS=detect_leaks=0:detect_odr_violation=0 $(call other,sanitizers) \
+		CONFIGURE_ARGS="--with-cc-opt='$(sanitize) -DNGX_DEBUG_PALLOC' --with-ld-opt='$(sanitize)'" \
+		$(or $(SANITIZED),test-nginx)
+
+test-valgrind: tools
+	@scripts/need valgrind
+	NGINX_WRAPPER='valgrind -q' $(python) -m pytest -q -n 2 $(PYTEST_ARGS)
+
+# rustup is not needed: conda-forge has the toolchains.
+$(CACHE)/rust-%:
+	micromamba create -q -y -p $@ -c conda-forge rust=$* $(RUST_EXTRAS)
+
+test-oldest-rust: stock $(CACHE)/rust-$(OLDEST_RUST)
+	PATH='$(CACHE)/rust-$(OLDEST_RUST)/bin':"$$PATH" $(cargo) test -q --locked \
+		--target-dir '$(CACHE)/oldest' --config 'target."cfg(unix)".linker="/usr/bin/cc"'
+
+test-arm64: RUST_EXTRAS = rust-std-aarch64-unknown-linux-gnu=$(ARM64_RUST)
+test-arm64: stock $(CACHE)/rust-$(ARM64_RUST)
+	@scripts/need gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+	PATH='$(CACHE)/rust-$(ARM64_RUST)/bin':"$$PATH" SEEDS=60 \
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER='qemu-aarch64 -L /usr/aarch64-linux-gnu' \
+		$(cargo) test -q --locked --target aarch64-unknown-linux-gnu
+
+nginx-tests:
+	@test -n '$(NGINX_TESTS)' || { echo 'usage: make nginx-tests NGINX_TESTS=dir' >&2; exit 2; }
+	@$(MAKE) -s nginx stock
+	@scripts/need $(SUITE_PACKAGES)
+	@scripts/compare-nginx-tests '$(NGINX_TESTS)' '$(build)/stock' '$(build)/patched'
+
+# On Debian's nginx, for its Lua module.
+soak:
+	@$(call other,debian) NGINX_VERSION=debian tools
+	BUILD='$(build)/debian' UNPACKED='$(unpacked)' $(venv)/bin/python tests/nginx/soak.py \
+		--seconds $(SOAK_SECONDS) --reloads $(SOAK_RELOADS)
+
+fuzz: packages
+	cargo install -q --locked cargo-fuzz --root '$(CACHE)/tools'
+	PATH='$(CACHE)/tools/bin':"$$PATH" cargo fuzz run -O --sanitizer none evcore -- \
+		-max_total_time=$(FUZZ_SECONDS) -max_len=65536 -len_control=0
+
+bench: tools
+	@scripts/need $(BENCH_PACKAGES)
+	@$(python) bench/main.py --filter '$(value FILTER)' --repeats $(REPEATS)

@@ -1,0 +1,245 @@
+"""Mixed load through all that a front door suffers, on stock and then patched. `make soak` calls this."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from harness import LUA_MODULES, Nginx, binary, free_port, is_running, probe, receive, wait_for
+from peers import Http2
+
+WORKERS = 3
+# Requests fail in these on any nginx. Afterwards the server must be whole again.
+VIOLENT = {"kill", "exhaust"}
+MEMORY_SLACK_KIB = 1024
+
+LUA = """
+    local id = ngx.var.arg_id
+    local function record()
+        local file = io.open(ngx.config.prefix() .. "fired", "a")
+        file:write(id .. "\\n")
+        file:close()
+    end
+    -- A worker that is exiting takes no timer with a delay.
+    assert(ngx.timer.at(id % 40 / 1000, record) or ngx.timer.at(0, record))
+    ngx.sleep(id % 7 / 1000 + 0.001)
+    ngx.say("ok")
+"""
+
+
+def anonymous_kib(pid: int) -> int:
+    return int(re.findall(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+
+
+class Soak:
+    def __init__(self, flavour: str, origin: Nginx) -> None:
+        self.flavour, self.h2_port = flavour, free_port()
+        self.server = Nginx(
+            flavour,
+            probe=probe("stock"),
+            modules=LUA_MODULES,
+            daemon="on",
+            workers=WORKERS,
+            level="notice",
+            status=False,
+            events="accept_mutex on; accept_mutex_delay 20ms;",
+            http=f"""upstream origin {{ server 127.0.0.1:{origin.port}; keepalive 8; }}
+                server {{ listen 127.0.0.1:{self.h2_port} http2; location / {{ probe; }} }}""",
+            server=f"""location /lua {{ content_by_lua_block {{ {LUA} }} }}
+                location /proxy/ {{ proxy_pass http://origin/; proxy_http_version 1.1; proxy_set_header Connection ""; }}""",
+        )
+        self.server.binary = self.server.directory / "nginx"
+        self.server.binary.symlink_to(binary(flavour))
+        (self.server.directory / "fired").touch()
+        (self.server.directory / "fired").chmod(0o666)
+        self.ids = itertools.count()
+        self.served: Counter[str] = Counter()
+        self.failed: Counter[str] = Counter()
+        self.timers_owed: list[str] = []
+        self.growth: dict[str, int] = {}
+        self.lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def load(self, phase: str) -> Iterator[None]:
+        done = threading.Event()
+        paths = ["/ok", "/probe/sleep?ms=3", "/proxy/probe/sleep?ms=2", "/lua", "http2"] * 3
+        threads = [threading.Thread(target=self.client, args=[phase, path, done]) for path in paths]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            for thread in threads:
+                thread.join()
+
+    def client(self, phase: str, path: str, done: threading.Event) -> None:
+        while not done.is_set():
+            try:
+                outcomes = self.http2_session() if path == "http2" else self.http1_session(phase, path)
+            except TimeoutError:
+                outcomes, phase = [False], "hung"
+            except OSError:
+                outcomes = [False]
+            with self.lock:
+                self.served[phase] += outcomes.count(True)
+                self.failed[phase] += outcomes.count(False)
+
+    def http1_session(self, phase: str, path: str) -> list[bool]:
+        outcomes: list[bool] = []
+        with self.server.connect() as connection:
+            for request in itertools.islice(self.ids, 20):
+                try:
+                    status = receive(self.server.send(f"{path}{'&' if '?' in path else '?'}id={request}", connection))[
+                        0
+                    ]
+                except ConnectionError:
+                    status = 0
+                # HTTP lets a server close an idle connection at any moment.
+                if status == 0 and outcomes:
+                    break
+                outcomes.append(status == 200)
+                if status != 200:
+                    break
+                if path == "/lua" and phase not in VIOLENT:
+                    self.timers_owed.append(str(request))
+        return outcomes
+
+    def http2_session(self) -> list[bool]:
+        # A reload may refuse a connection's first stream with GOAWAY, which a client retries.
+        for _ in range(3):
+            client = Http2(self.h2_port)
+            with client.socket, contextlib.suppress(ConnectionError):
+                client.request("/sleep?ms=4")
+                if client.status() == 200:
+                    return [True]
+        return [False]
+
+    def steady(self, seconds: float) -> None:
+        time.sleep(seconds / 2)
+        before = {pid: anonymous_kib(pid) for pid in self.server.workers()}
+        time.sleep(seconds / 2)
+        self.growth["a worker, in steady running"] = max(anonymous_kib(pid) - size for pid, size in before.items())
+
+    def reloads(self, count: int) -> None:
+        for number in range(count):
+            if number == count // 10:
+                before = anonymous_kib(self.server.master)
+            self.server.reload()
+        self.growth["the master, over the reloads"] = anonymous_kib(self.server.master) - before
+
+    def upgrade(self) -> None:
+        self.server.upgrade(binary("stock"))
+        self.server.upgrade(binary(self.flavour))
+
+    def reopen(self) -> None:
+        os.kill(self.server.master, signal.SIGUSR1)
+        time.sleep(0.2)
+
+    def stop_and_continue(self) -> None:
+        for pid in self.settled_workers():
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(0.2)
+            os.kill(pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        self.kill_all()
+        time.sleep(0.3)
+
+    def kill_all(self) -> None:
+        victims = self.settled_workers()
+        for pid in victims:
+            os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: not any(map(is_running, victims)), "the workers to die")
+
+    def exhaust(self) -> None:
+        for limits in ({"connections": 64}, {"connections": 1000, "descriptors": 64}):
+            self.server.reload(**limits)
+            with contextlib.ExitStack() as stack:
+                for _ in range(300):
+                    stack.enter_context(socket.create_connection(("127.0.0.1", self.server.port)))
+                time.sleep(0.5)
+        self.server.reload(descriptors=19000)
+
+    def settled_workers(self) -> list[int]:
+        return wait_for(lambda: pids if len(pids := self.server.workers()) == WORKERS else None, "the workers")
+
+    def run(self, seconds: float, reloads: int) -> list[str]:
+        """Returns the faults that need no comparison."""
+        troubles: dict[str, Callable[[], None]] = {
+            "upgrade": self.upgrade,
+            "reopen": self.reopen,
+            "stop": self.stop_and_continue,
+            "kill": self.kill,
+            "exhaust": self.exhaust,
+        }
+        with self.server:
+            with self.load("steady"):
+                self.steady(seconds / 2)
+            with self.load("reload"):
+                self.reloads(reloads)
+            end = time.monotonic() + seconds / 2
+            for name, trouble in itertools.cycle(troubles.items()):
+                with self.load(name):
+                    trouble()
+                # Lua's last timers fire, and one idle worker sleeps with the accept mutex.
+                time.sleep(0.2)
+                if name == "kill":
+                    self.kill_all()
+                self.settled_workers()
+                if name == "exhaust" and time.monotonic() > end:
+                    break
+            with self.load("recovered"):
+                time.sleep(1)
+            time.sleep(0.2)
+            fired = Counter((self.server.directory / "fired").read_text().split())
+            log = self.server.log
+
+        print(f"{self.flavour}: served {dict(self.served)}\n  failed {dict(+self.failed)}")
+        print(f"  {len(fired)} Lua timers fired; memory grew by {self.growth} KiB", flush=True)
+        faults = {
+            "requests hung": self.failed["hung"],
+            "requests failed after the troubles": self.failed["recovered"],
+            "timers were lost": sum(request not in fired for request in self.timers_owed),
+            "timers fired twice": sum(count > 1 for count in fired.values()) + log.count("finished twice"),
+            "workers crashed": len(re.findall(r"exited on signal (?!9)", log)),
+            "mistakes were logged": len(re.findall(r"\[(error|alert)\].* evcore: ", log)),
+        }
+        return [f"{count} {what}" for what, count in faults.items() if count]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, required=True, help="for each nginx, beside the reloads")
+    parser.add_argument("--reloads", type=int, required=True)
+    arguments = parser.parse_args()
+    if arguments.reloads < 1 or arguments.seconds <= 0:
+        parser.error("the length and the reloads must be positive")
+
+    with Nginx("stock", level="error") as origin:
+        stock, patched = Soak("stock", origin), Soak("patched", origin)
+        for fault in stock.run(arguments.seconds, arguments.reloads):
+            print(f"on stock: {fault}")
+        faults = patched.run(arguments.seconds, arguments.reloads)
+    for phase, count in (+patched.failed).items():
+        if phase not in VIOLENT and not stock.failed[phase]:
+            faults.append(f"{count} requests failed during {phase}, and none on stock")
+    for what, size in patched.growth.items():
+        if size > max(stock.growth[what], 0) + MEMORY_SLACK_KIB:
+            faults.append(f"{what} grew by {size} KiB, and by {stock.growth[what]} on stock")
+    if faults:
+        sys.exit("\n".join(faults))
+    print("soak passed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""Debian's prebuilt modules, doing real timer work in a patched build of Debian's nginx."""
+
+import json
+import socket
+import subprocess
+import time
+
+import pytest
+
+from harness import DEBIAN_MODULES, LUA_MODULES, free_port, is_running, receive, wait_for
+from peers import seconds_until_closed
+
+pytestmark = pytest.mark.needs("--modules-path=/usr/lib/nginx/modules")
+
+
+def timed(server, path):
+    start = time.monotonic()
+    return server.get(path).strip(), time.monotonic() - start
+
+
+@pytest.fixture
+def lua(nginx):
+    def start(code, **pieces):
+        return nginx(modules=LUA_MODULES, server=f"location /lua {{ content_by_lua_block {{ {code} }} }}", **pieces)
+
+    return start
+
+
+@pytest.fixture
+def saturate(spawn):
+    def start(server):
+        url = f"http://127.0.0.1:{server.port}/ok?spin=200"
+        spawn("wrk", "-t1", "-c400", "-d60s", url, stdout=subprocess.DEVNULL)
+        time.sleep(0.5)
+
+    return start
+
+
+def test_lua_sleeps_and_timers(lua):
+    server = lua("""
+        local once, every = 0, 0
+        ngx.timer.at(0, function() once = once + 1 end)
+        ngx.timer.at(0.1, function() once = once + 1 end)
+        ngx.timer.every(0.05, function() every = every + 1 end)
+        while every < 5 do ngx.sleep(0.01) end
+        ngx.say(once)""")
+    body, seconds = timed(server, "/lua")
+    assert body == "2" and seconds >= 0.24
+    assert json.loads(server.get("/json"))["slots"][0]["timers_fired"] >= 8
+
+
+def test_a_cosocket_times_out(lua, upstream):
+    server = lua(f"""
+        local socket = ngx.socket.tcp()
+        socket:settimeout(300)
+        socket:connect("127.0.0.1", {upstream.port})
+        ngx.say((select(2, socket:receive())))""")
+    body, seconds = timed(server, "/lua")
+    assert body == "timeout" and seconds >= 0.29
+
+
+def test_on_reload_every_pending_lua_timer_runs_as_premature(lua):
+    server = lua("""
+        local function report(premature) ngx.log(ngx.NOTICE, "premature=", premature) end
+        for n = 1, 900 do ngx.timer.at(30 + n * n, report) end
+        ngx.timer.every(3600, report)""")
+    (old,) = server.workers()
+    server.get("/lua")
+    server.reload()
+    wait_for(lambda: not is_running(old), "the old worker to exit")
+    assert server.log.count("premature=true") == 901 and "still shutting down" not in server.log
+
+
+def test_luas_sleeps_end_ahead_of_a_queue_of_requests(lua, saturate):
+    """Counted, not timed: on stock each sleep would wait out a round of all 400 connections."""
+    server = lua(
+        """
+        local before = ngx.shared.d:get("served")
+        for _ = 1, 20 do ngx.sleep(0.02) end
+        ngx.say(ngx.shared.d:get("served") - before)""",
+        http='lua_shared_dict d 64k; log_by_lua_block { ngx.shared.d:incr("served", 1, 0) }',
+        events="multi_accept on;",
+    )
+    saturate(server)
+    assert 0 < int(server.get("/lua")) < 20 * 400 / 2
+
+
+@pytest.mark.parametrize("guard", ["ngx.sleep(0.3) return 'timeout'", "return select(2, done:wait(0.3)) or 'answer'"])
+def test_neither_a_sleep_nor_a_semaphore_beats_a_reply_that_came_in_time(lua, upstream, saturate, guard):
+    server = lua(
+        f"""
+        local done, socket = require("ngx.semaphore").new(), ngx.socket.tcp()
+        socket:connect("127.0.0.1", {upstream.port})
+        local guard = ngx.thread.spawn(function() {guard} end)
+        local reader = ngx.thread.spawn(function()
+            socket:send("?") socket:receive() done:post() return "answer" end)
+        ngx.say((select(2, ngx.thread.wait(guard, reader))))
+        ngx.exit(200)""",
+        events="multi_accept on;",
+    )
+    blocker = server.send("/ok")
+    receive(blocker)
+    saturate(server)
+    for _ in range(5):
+        client, peer = server.send("/lua"), upstream.accept()
+        server.send("/ok?block=400", blocker)
+        time.sleep(0.1)
+        peer.sendall(b"in time\n")
+        assert receive(client)[1] == "answer\n"
+        receive(blocker)
+
+
+def test_echo_sleep(nginx):
+    server = nginx(
+        modules=[DEBIAN_MODULES / "ngx_http_echo_module.so"], server="location /e { echo_sleep 0.3; echo up; }"
+    )
+    body, seconds = timed(server, "/e")
+    assert body == "up" and seconds >= 0.29
+
+
+def test_njs_set_timeout(nginx, tmp_path):
+    (tmp_path / "m.js").write_text("""
+        function wait(r) {
+            clearTimeout(setTimeout(() => r.return(200, "cleared"), 100));
+            setTimeout(() => r.return(200, "up"), 300);
+        }
+        export default { wait };""")
+    server = nginx(
+        modules=[DEBIAN_MODULES / "ngx_http_js_module.so"],
+        http=f"js_import {tmp_path}/m.js;",
+        server="location /js { js_content m.wait; }",
+    )
+    body, seconds = timed(server, "/js")
+    assert body == "up" and seconds >= 0.29
+
+
+def test_an_nchan_subscriber_times_out(nginx):
+    server = nginx(
+        modules=[DEBIAN_MODULES / "ngx_nchan_module.so"],
+        server="location /sub { nchan_subscriber; nchan_channel_id c; nchan_subscriber_timeout 1s; }",
+    )
+    start = time.monotonic()
+    assert receive(server.send("/sub"))[0] == 408 and time.monotonic() - start >= 0.99
+
+
+def test_rtmp_pings_and_drops_a_client_that_does_not_answer(nginx):
+    port = free_port()
+    server = nginx(
+        modules=[DEBIAN_MODULES / "ngx_rtmp_module.so"],
+        main=f"rtmp {{ access_log off; server {{ listen 127.0.0.1:{port}; ping 400ms; ping_timeout 400ms; }} }}",
+    )
+    client = server.connect(port)
+    client.sendall(b"\3" + bytes(1536))
+    handshake = client.makefile("rb").read(1 + 2 * 1536)
+    client.sendall(handshake[1:1537])
+    message = client.recv(64, socket.MSG_PEEK)
+    # A user control message, of the type PingRequest.
+    assert message[7] == 4 and message[12:14] == b"\0\6"
+    assert seconds_until_closed(client) >= 0.3
+    assert "ping: unresponded" in server.log
