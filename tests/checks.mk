@@ -117,8 +117,8 @@ soak:
 
 fuzz: packages
 	cargo install -q --locked cargo-fuzz --root '$(CACHE)/tools'
-	PATH='$(CACHE)/tools/bin':"$$PATH" cargo fuzz run -O --sanitizer none evcore -- \
-		-max_total_time=$(FUZZ_SECONDS) -max_len=65536 -len_control=0
+	PATH='$(CACHE)/tools/bin':"$$PATH" cargo fuzz run -O --sanitizer none --no-trace-compares \
+		evcore -- -max_total_time=$(FUZZ_SECONDS)
 
 bench: tools
 	@scripts/need $(BENCH_PACKAGES)

@@ -188,6 +188,8 @@ fn answers_beyond_stocks_event_list_are_not_lost() {
         times("timeout").len()
     };
     assert_eq!((timeouts(Config::STOCK), timeouts(Config::PROMPT)), (488, 0));
+    // An epoll that a module has wrapped posts its events, a list at a time.
+    assert_eq!(timeouts(Config { epoll: false, ..Config::PROMPT }), 0);
 }
 
 #[test]
@@ -364,6 +366,48 @@ fn endless_rearming_leaves_requests_served_and_ticks_on_time() {
         run_for(1000);
         assert!(times("request").len() > 1500, "{}", times("request").len());
         assert!(times("tick").len() >= 44, "{}", times("tick").len());
+    });
+}
+
+#[test]
+fn a_timer_and_a_posted_event_that_feed_each_other_leave_requests_served() {
+    for (kind, delay, micros) in [(0, 0, 20), (PACING, 2, 2500)] {
+        let _sim = start(Config::PROMPT);
+        let timer = Ev::new(|_| {}).mark(kind).arm(delay);
+        let posted = Ev::new(move |_| {
+            // It ends after a second, so that the fault is a failure and not a hang.
+            if kernel::now() < Config::PROMPT.now + 1000 {
+                timer.arm(delay);
+            }
+            work(micros);
+        });
+        timer.on(move |_| _ = posted.post(Posted::Now));
+        send(Conn::open(Role::Idle, noting("request")), 100_000);
+        run_for(200);
+        assert!(matches!(times("request")[..], [100..=106]), "{:?}", times("request"));
+    }
+}
+
+#[test]
+fn a_pacing_timer_that_posts_keeps_its_rate_in_a_long_posted_queue() {
+    let _sim = start(Config { epoll: false, ..Config::PROMPT });
+    batch("reply", Role::Upstream, 500, 200, false);
+    let posted = Ev::new(|_| {});
+    ticker(PACING).on(move |ev| {
+        note("tick");
+        posted.post(Posted::Now);
+        ev.arm(20);
+    });
+    run_for(90);
+    assert_eq!(times("tick")[..4], [20, 40, 60, 80]);
+}
+
+#[test]
+fn an_event_that_a_module_posts_to_the_accept_queue_runs() {
+    in_every_mode(|| {
+        Ev::new(noting("posted")).post(Posted::Accept);
+        run_for(10);
+        assert_eq!(times("posted"), [0]);
     });
 }
 

@@ -28,7 +28,7 @@ pub fn before_poll(cycle: Cycle, timeout: &mut Msec) -> Attempt {
         return Attempt::NotLocked;
     }
     let attempt = try_lock(cycle);
-    if attempt == Attempt::NotLocked {
+    if attempt != Attempt::Locked {
         *timeout = nginx().accept_mutex_delay().min(*timeout);
     }
     attempt

@@ -1,8 +1,8 @@
 //! The event loop.
 //!
 //! [`stock`] and [`prompt`] are the two orders in which an iteration can go. Both are built from
-//! the same parts: [`poll`], [`posted`], [`accept_mutex`], and [`monitor`], through which every
-//! handler is called. [`stall`], [`lag`] and [`linger`] explain what the monitor sees.
+//! the same parts: [`poll`], [`posted`], [`accept_mutex`], and [`monitor`], through which they
+//! call every handler. [`stall`], [`lag`] and [`linger`] explain what the monitor sees.
 
 mod accept_mutex;
 mod clock;

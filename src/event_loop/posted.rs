@@ -1,4 +1,5 @@
-//! The posted queues. These functions only run handlers, never timers, and may be nested.
+//! The posted queues. The caller says how an event is run: prompt scheduling fires pacing timers
+//! after each, and the exported function, which handlers may call, never does.
 
 use super::nginx;
 use crate::nginx::log::{EVENT, debug};

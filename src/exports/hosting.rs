@@ -87,6 +87,8 @@ pub unsafe extern "C" fn ngx_evcore_start(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ngx_evcore_stop() {
     stats::release();
+    // Timers may well be armed in the pools that an exiting process destroys.
+    LOOP_THREAD.store(0, Relaxed);
 }
 
 /// `ngx_rbtree_insert()` on `ngx_event_timer_rbtree`, as a module built for stock nginx calls it.

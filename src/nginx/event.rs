@@ -81,7 +81,8 @@ impl Event {
 
     #[inline(always)]
     pub fn log(self) -> Log {
-        // SAFETY: an `Event` is live, and its log, if it has one, lives as long.
+        // SAFETY: an `Event` is live. Its log, if it has one, must live as long, since a stock
+        // debug build reads it whenever the event is armed, posted or fired.
         unsafe { Log::from_raw((*self.0).log) }
     }
 

@@ -81,9 +81,13 @@ impl Timers {
         sound
     }
 
-    /// Before walking the whole store.
+    /// Before walking the lists. nginx walks the tree in every iteration of a shutdown, which is
+    /// too often for this.
     pub(super) fn audit(&'static self) {
-        if DEBUG && LEDGER.borrow().entries().any(|entry| entry.damage().is_some()) {
+        if DEBUG
+            && !self.is_tree()
+            && LEDGER.borrow().entries().any(|entry| entry.damage().is_some())
+        {
             self.rebuild();
         }
     }

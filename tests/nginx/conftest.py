@@ -62,7 +62,7 @@ def spawn():
     yield start
     for process in processes:
         process.terminate()
-        process.communicate()
+        process.wait()
 
 
 @pytest.fixture(params=["stock", "patched"])

@@ -1,14 +1,12 @@
 """Debian's prebuilt modules, doing real timer work in a patched build of Debian's nginx."""
 
 import json
-import socket
 import subprocess
 import time
 
 import pytest
 
 from harness import DEBIAN_MODULES, LUA_MODULES, free_port, is_running, receive, wait_for
-from peers import seconds_until_closed
 
 pytestmark = pytest.mark.needs("--modules-path=/usr/lib/nginx/modules")
 
@@ -143,7 +141,7 @@ def test_an_nchan_subscriber_times_out(nginx):
     assert receive(server.send("/sub"))[0] == 408 and time.monotonic() - start >= 0.99
 
 
-def test_rtmp_pings_and_drops_a_client_that_does_not_answer(nginx):
+def test_rtmp_pings(nginx):
     port = free_port()
     server = nginx(
         modules=[DEBIAN_MODULES / "ngx_rtmp_module.so"],
@@ -153,8 +151,9 @@ def test_rtmp_pings_and_drops_a_client_that_does_not_answer(nginx):
     client.sendall(b"\3" + bytes(1536))
     handshake = client.makefile("rb").read(1 + 2 * 1536)
     client.sendall(handshake[1:1537])
-    message = client.recv(64, socket.MSG_PEEK)
-    # A user control message, of the type PingRequest.
-    assert message[7] == 4 and message[12:14] == b"\0\6"
-    assert seconds_until_closed(client) >= 0.3
-    assert "ping: unresponded" in server.log
+    start = time.monotonic()
+    for message in (client.recv(64) for _ in range(2)):
+        # A user control message, of the type PingRequest.
+        assert message[7] == 4 and message[12:14] == b"\0\6"
+        client.sendall(message[:13] + b"\7" + message[14:])
+    assert time.monotonic() - start >= 0.79

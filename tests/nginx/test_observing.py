@@ -158,7 +158,8 @@ def test_the_threshold_can_be_off(nginx):
 
 
 def test_a_lingering_worker_is_shown_and_says_what_holds_it(nginx):
-    server = nginx()
+    # nginx 1.22 complains of the request that is still open when it is stopped.
+    server = nginx(expect="left in connection|aborting")
     server.get("/probe/arm?n=3&ms=500000")
     server.get("/probe/arm?n=5&ms=900000&cancelable=1")
     sleeper = server.send("/probe/sleep?ms=100000")

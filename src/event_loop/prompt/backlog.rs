@@ -37,6 +37,12 @@ pub struct Turn {
     pub drain: bool,
 }
 
+impl Turn {
+    pub fn new(work: Work) -> Turn {
+        Turn { work, left: None, drain: false }
+    }
+}
+
 pub enum Entry {
     Connection(Work),
     Listener(Turn),
@@ -60,6 +66,8 @@ struct Pending {
     /// 0 if the connection is not queued.
     events: u32,
     instance: bool,
+    /// Whether it counts towards `listeners`.
+    is_listener: bool,
     /// Whether it is in `unread`.
     unread: bool,
 }
@@ -70,6 +78,8 @@ pub struct Backlog {
     urgent: Vec<Entry>,
     queue: VecDeque<Queued>,
     pending: Vec<Pending>,
+    /// How many in the queue are listeners.
+    listeners: usize,
     /// The datagram listeners reported since they were last drained.
     unread: Vec<usize>,
     /// The time of the latest poll, and of the latest whose datagrams have been drained.
@@ -84,6 +94,7 @@ impl Backlog {
             urgent: Vec::new(),
             queue: VecDeque::new(),
             pending: Vec::new(),
+            listeners: 0,
             unread: Vec::new(),
             polled: 0,
             drained: None,
@@ -113,8 +124,11 @@ impl Backlog {
             self.queue.push_back(Queued::Connection(index));
         }
         if pending.events == 0 || (pending.number, pending.instance) != (number, ready.instance) {
+            let (instance, is_listener) = (ready.instance, ready.connection.read().is_accept());
+            self.listeners =
+                self.listeners + usize::from(is_listener) - usize::from(pending.is_listener);
             *pending =
-                Pending { number, waiting_since, events: 0, instance: ready.instance, ..*pending };
+                Pending { number, waiting_since, events: 0, instance, is_listener, ..*pending };
         }
         pending.events |= ready.events;
         if ready.connection.is_datagram() && !pending.unread {
@@ -147,7 +161,10 @@ impl Backlog {
         let entry = match *self.queue.front()? {
             Queued::Polled(time) => Entry::Polled(time),
             Queued::Connection(_) if is_over() => return None,
-            Queued::Connection(index) => self.take(index),
+            Queued::Connection(index) if self.pending[index].is_listener => {
+                Entry::Listener(Turn::new(self.take(index)))
+            }
+            Queued::Connection(index) => Entry::Connection(self.take(index)),
         };
         self.queue.pop_front();
         self.prefetch();
@@ -171,40 +188,34 @@ impl Backlog {
             self.pending[index].unread = false;
             let mut work = self.work(index);
             work.ready.events = libc::EPOLLIN as u32;
-            self.resume(Turn { work, left: None, drain: true });
+            self.resume(Turn { drain: true, ..Turn::new(work) });
         }
         true
     }
 
-    /// Takes the listeners that the latest poll queued, out of order.
-    pub fn take_listeners(&mut self) -> Vec<Turn> {
-        let mut turns = Vec::new();
-        let mut position = self.queue.len().saturating_sub(1);
-        if let Some(Queued::Connection(_)) = self.queue.back() {
-            position += 1;
-        }
-        while let Some(&Queued::Connection(index)) = self.queue.get(position.wrapping_sub(1)) {
-            position -= 1;
-            if self.connections.get(index).read().is_accept() {
-                self.queue.remove(position);
-                if let Entry::Listener(turn) = self.take(index) {
-                    turns.push(turn);
+    /// Takes the listeners out of the queue. Those of the latest poll are near its end.
+    pub fn take_listeners(&mut self) -> Vec<Work> {
+        let mut listeners = Vec::new();
+        let mut positions = (0..self.queue.len()).rev();
+        while let Some(position) = positions.next().filter(|_| self.listeners > 0) {
+            match self.queue[position] {
+                Queued::Connection(index) if self.pending[index].is_listener => {
+                    self.queue.remove(position);
+                    listeners.push(self.take(index));
                 }
+                _ => {}
             }
         }
-        turns.reverse();
-        turns
+        listeners.reverse();
+        listeners
     }
 
     #[inline(always)]
-    fn take(&mut self, index: usize) -> Entry {
+    fn take(&mut self, index: usize) -> Work {
         let work = self.work(index);
         self.pending[index].events = 0;
-        if work.ready.connection.read().is_accept() {
-            Entry::Listener(Turn { work, left: None, drain: false })
-        } else {
-            Entry::Connection(work)
-        }
+        self.listeners -= usize::from(std::mem::take(&mut self.pending[index].is_listener));
+        work
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 //!
 //! In one iteration each kind of timer may run for [`ALLOWANCE`] and for as long again as I/O
 //! has. So a million due timers leave requests served, and a flood of I/O leaves timers firing.
+//! A timer also pays for the events that it posts, or the two could feed each other for ever.
 
 use std::cell::Cell;
 
@@ -20,6 +21,8 @@ struct Accounts {
     iteration: Cell<u64>,
     io: Cell<u64>,
     timers: [Cell<u64>; Kind::ALL.len()],
+    /// For a kind that has posted an event: how many others are still ahead of it.
+    posted_behind: [Cell<Option<usize>>; Kind::ALL.len()],
     zero_delays: Runaway,
 }
 
@@ -27,6 +30,7 @@ static ACCOUNTS: Global<Accounts> = Global(Accounts {
     iteration: Cell::new(0),
     io: Cell::new(0),
     timers: [const { Cell::new(0) }; Kind::ALL.len()],
+    posted_behind: [const { Cell::new(None) }; Kind::ALL.len()],
     zero_delays: Runaway::new(),
 });
 
@@ -74,7 +78,17 @@ pub fn run_io(event: Event) {
 }
 
 pub fn run_posted(event: Event) {
-    account(monitor::run_posted(event));
+    let duration = monitor::run_posted(event);
+    let mut is_io = true;
+    for (kind, ahead) in Kind::ALL.into_iter().zip(&ACCOUNTS.posted_behind) {
+        if ahead.replace(ahead.get().map(|ahead| ahead.saturating_sub(1))) == Some(0) {
+            charge(kind, duration);
+            is_io = false;
+        }
+    }
+    if is_io {
+        account(duration);
+    }
     boundary();
 }
 
@@ -131,7 +145,7 @@ fn settle_all(cycle: Cycle) {
             boundary();
         }
         if nginx().posted_events().is_empty() {
-            return;
+            return ACCOUNTS.posted_behind.iter().for_each(|ahead| ahead.set(None));
         }
         posted::drain(cycle, nginx().posted_events(), run_posted);
     }
@@ -143,7 +157,17 @@ fn take(kind: Kind, time: Msec) -> Option<Due> {
 
 #[inline(never)]
 fn run_timer(kind: Kind, due: Due) {
-    let duration = monitor::run_timer(due);
+    let posted = nginx().posted_events();
+    let last = posted.back();
+    charge(kind, monitor::run_timer(due));
+
+    let ahead = &ACCOUNTS.posted_behind[kind as usize];
+    if posted.back() != last && ahead.get().is_none() {
+        ahead.set(Some(posted.iter().count().saturating_sub(1)));
+    }
+}
+
+fn charge(kind: Kind, duration: u64) {
     let spent = &ACCOUNTS.timers[kind as usize];
     spent.set(spent.get() + duration.max(LEAST_CHARGE));
 }

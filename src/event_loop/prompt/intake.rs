@@ -30,7 +30,6 @@ pub fn poll(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
     } else {
         from_epoll(cycle, list, timeout)
     };
-    TIMERS.sort_due();
     if let Some(time) = intake.poll.time.filter(|&time| TIMERS.may_have_due(Kind::Timeout, time)) {
         BACKLOG.borrow_mut().push_polled(time);
     }
@@ -48,6 +47,8 @@ fn from_epoll(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
     if list.len() == room {
         SPARE_ROOM.set(2 * SPARE_ROOM.get());
     }
+    merge_accept_queue();
+    TIMERS.sort_due();
     let mut backlog = BACKLOG.borrow_mut();
     // With no timer due and nothing else to do, a lone request has no need to queue.
     let is_alone = list.len() == 1 && backlog.is_empty() && TIMERS.is_quiet();
@@ -71,11 +72,16 @@ fn from_epoll(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
 fn from_queues(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
     list.retain(0, |_, _| false);
     let mut intake = Intake::new(poll::by_method(cycle, timeout, true));
+    TIMERS.sort_due();
+    // An epoll that a module has wrapped comes this way too, and reports only a list's worth.
+    let mut known = 0;
+    while !TIMERS.is_quiet() && std::mem::replace(&mut known, count_posted()) < known {
+        poll::by_method(cycle, 0, true);
+        TIMERS.sort_due();
+    }
     let connections = cycle.connections();
     let mut backlog = BACKLOG.borrow_mut();
-    // One queue, with the listeners first as on stock.
-    nginx().posted_accept_events().append(nginx().posted_events());
-    nginx().posted_events().append(nginx().posted_accept_events());
+    merge_accept_queue();
     for event in nginx().posted_events().iter().map(Event::from_posted) {
         // An event that a handler posted need not be active, and the backlog would drop it.
         let is_input = event.active() && event.ready();
@@ -89,6 +95,19 @@ fn from_queues(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
         }
     }
     intake
+}
+
+fn count_posted() -> usize {
+    nginx().posted_events().iter().chain(nginx().posted_accept_events().iter()).count()
+}
+
+/// Makes one queue of two, with the accept queue first as on stock.
+#[inline(always)]
+fn merge_accept_queue() {
+    if !nginx().posted_accept_events().is_empty() {
+        nginx().posted_accept_events().append(nginx().posted_events());
+        nginx().posted_events().append(nginx().posted_accept_events());
+    }
 }
 
 impl Intake {

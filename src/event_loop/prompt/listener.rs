@@ -62,8 +62,8 @@ pub fn take_turn(cycle: Cycle, turn: Turn) {
 /// After a poll under the accept mutex: accepts at once, so that other workers can have it.
 #[inline(never)]
 pub fn accept_and_unlock(cycle: Cycle) {
-    let turns = BACKLOG.borrow_mut().take_listeners();
-    turns.into_iter().for_each(|turn| call(cycle, turn));
+    let listeners = BACKLOG.borrow_mut().take_listeners();
+    listeners.into_iter().for_each(|work| call(cycle, Turn::new(work)));
     accept_mutex::unlock();
 }
 

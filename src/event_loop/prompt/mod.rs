@@ -81,6 +81,7 @@ pub(super) fn iterate(cycle: Cycle) {
 fn poll_timeout(cycle: Cycle) -> Msec {
     let has_work = !BACKLOG.borrow().is_empty()
         || !nginx().posted_events().is_empty()
+        || !nginx().posted_accept_events().is_empty()
         || !nginx().posted_next_events().is_empty()
         || posted::any_delayed(cycle);
     match if has_work { 0 } else { TIMERS.find() } {
