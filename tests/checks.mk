@@ -118,7 +118,7 @@ soak:
 fuzz: packages
 	cargo install -q --locked cargo-fuzz --root '$(CACHE)/tools'
 	PATH='$(CACHE)/tools/bin':"$$PATH" cargo fuzz run -O --sanitizer none --no-trace-compares \
-		evcore -- -max_total_time=$(FUZZ_SECONDS)
+		evcore -- -max_total_time=$(FUZZ_SECONDS) -len_control=0
 
 bench: tools
 	@scripts/need $(BENCH_PACKAGES)
