@@ -19,7 +19,7 @@ if [ $NGX_EVCORE_STATIC = YES ]; then
     ngx_type=staticlib
     ngx_built=libngx_evcore.a
     ngx_library=libngx_evcore.a
-    ngx_link="\$(EVCORE_LIBRARY) -lpthread -ldl -lm"
+    ngx_link="\$(EVCORE_LIBRARY) -lpthread -ldl -lm -Wl,--version-script=$ngx_dir/glue/static.map"
 
 else
     ngx_type=cdylib
