@@ -127,6 +127,8 @@ def test_the_accept_mutex_passes_to_a_worker_that_is_free(nginx):
 
 @pytest.mark.needs("--with-threads")
 def test_a_thread_pool_wakes_the_loop(nginx, mode):
+    if "use " in mode["events"]:
+        pytest.skip("nginx has thread pools only with epoll")
     server = nginx(server="location /file { aio threads; output_buffers 1 4k; }", **mode)
     (server.directory / "file").write_text("x" * 100_000)
     assert len(server.get("/file")) == 100_000

@@ -45,6 +45,8 @@ struct Run {
     /// A deadline to aim at, so that equal ones are armed from different distances.
     target: Cell<usize>,
     expired_at: Cell<Option<usize>>,
+    /// What `find` said before the iteration.
+    wait: Cell<usize>,
     is_tree: Cell<bool>,
     depth: Cell<u32>,
     operations: Cell<u64>,
@@ -91,6 +93,7 @@ fn run(script: &[u8], stock: bool) -> (Vec<Seen>, u64) {
         seen: RefCell::default(),
         target: Cell::new(config.now),
         expired_at: Cell::new(Some(config.now)),
+        wait: Cell::new(0),
         is_tree: Cell::new(config.tree),
         depth: Cell::new(0),
         operations: Cell::new(0),
@@ -258,6 +261,7 @@ impl Run {
         }
         // nginx's clock is left stale, for the poll to update.
         kernel::work(1000 * dice.below(300) as u64);
+        self.wait.set(find());
         iterate();
         self.see_kernel();
     }
@@ -290,9 +294,11 @@ impl Run {
     fn see_kernel(&self) {
         for call in kernel::with(|kernel| std::mem::take(&mut kernel.calls)) {
             match call {
-                // Stock lets a wait of over 24 days overflow an int, so only the near ones compare.
+                // Stock lets a wait of over 24 days overflow an int, so only near ones compare.
                 Call::Poll { timeout, at } => {
-                    self.see_wait_at((timeout as u32).min(EXACT as u32 + 1) as usize, at)
+                    let wait = self.wait.get();
+                    let wait = if timeout == wait as i32 { wait } else { timeout as u32 as usize };
+                    self.see_wait_at(wait.min(EXACT + 1), at);
                 }
                 call => self.seen.borrow_mut().push(Seen::Kernel(call)),
             }
