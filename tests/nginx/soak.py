@@ -12,6 +12,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import LUA_MODULES, Nginx, binary, free_port, is_running, probe, receive, wait_for
@@ -21,6 +22,7 @@ WORKERS = 3
 # Requests fail in these on any nginx. Afterwards the server must be whole again.
 VIOLENT = {"kill", "exhaust"}
 MEMORY_SLACK_KIB = 1024
+DATA, GOAWAY, END_STREAM = 0, 7, 1
 
 LUA = """
     local id = ngx.var.arg_id
@@ -71,21 +73,22 @@ class Soak:
     @contextlib.contextmanager
     def load(self, phase: str) -> Iterator[None]:
         done = threading.Event()
-        paths = ["/ok", "/probe/sleep?ms=3", "/proxy/probe/sleep?ms=2", "/lua", "http2"] * 3
-        threads = [threading.Thread(target=self.client, args=[phase, path, done]) for path in paths]
-        for thread in threads:
-            thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            for thread in threads:
-                thread.join()
+        paths = ["/ok", "/probe/sleep?ms=3", "/proxy/probe/sleep?ms=2", "/lua", "http2"]
+        # A failure can hide on a connection that is reused, so most are not.
+        clients = list(itertools.product(paths, [1, 1, 20]))
+        with ThreadPoolExecutor(len(clients)) as pool:
+            futures = [pool.submit(self.client, phase, path, requests, done) for path, requests in clients]
+            try:
+                yield
+            finally:
+                done.set()
+        for future in futures:
+            future.result()
 
-    def client(self, phase: str, path: str, done: threading.Event) -> None:
+    def client(self, phase: str, path: str, requests: int, done: threading.Event) -> None:
         while not done.is_set():
             try:
-                outcomes = self.http2_session() if path == "http2" else self.http1_session(phase, path)
+                outcomes = self.http2_session() if path == "http2" else self.http1_session(phase, path, requests)
             except TimeoutError:
                 outcomes, phase = [False], "hung"
             except OSError:
@@ -94,10 +97,10 @@ class Soak:
                 self.served[phase] += outcomes.count(True)
                 self.failed[phase] += outcomes.count(False)
 
-    def http1_session(self, phase: str, path: str) -> list[bool]:
+    def http1_session(self, phase: str, path: str, requests: int) -> list[bool]:
         outcomes: list[bool] = []
         with self.server.connect() as connection:
-            for request in itertools.islice(self.ids, 20):
+            for request in itertools.islice(self.ids, requests):
                 try:
                     status = receive(self.server.send(f"{path}{'&' if '?' in path else '?'}id={request}", connection))[
                         0
@@ -115,13 +118,17 @@ class Soak:
         return outcomes
 
     def http2_session(self) -> list[bool]:
-        # A reload may refuse a connection's first stream with GOAWAY, which a client retries.
-        for _ in range(3):
-            client = Http2(self.h2_port)
-            with client.socket, contextlib.suppress(ConnectionError):
-                client.request("/sleep?ms=4")
-                if client.status() == 200:
-                    return [True]
+        """Reads frames itself, because the h2 library takes a graceful GOAWAY for the end."""
+        client = Http2(self.h2_port)
+        with client.socket, client.socket.makefile("rb") as frames:
+            client.request("/sleep?ms=4")
+            while len(header := frames.read(9)) == 9:
+                payload, kind, flags = frames.read(int.from_bytes(header[:3])), header[3], header[4]
+                if kind == DATA and flags & END_STREAM:
+                    return [payload.startswith(b"timeout")]
+                # The server says that it took no stream, so there was no request to fail.
+                if kind == GOAWAY and payload[:4] == bytes(4):
+                    return []
         return [False]
 
     def steady(self, seconds: float) -> None:
