@@ -34,7 +34,7 @@ def cpu_per_request(connections: int, repeats: int) -> list[Row]:
                 load.accepted(server, connections)
             time.sleep(0.3)
             before = {name: cpu_and_requests(*server) for name, server in servers.items()}
-            time.sleep(2)
+            time.sleep(1.5)
             for name, server_and_worker in servers.items():
                 cpu, requests = cpu_and_requests(*server_and_worker)
                 row.add(name, (cpu - before[name][0]) / (requests - before[name][1]) / 1000)

@@ -78,14 +78,14 @@ def cases() -> Iterator[Case]:
     for size in ["1M", "10M"]:
         yield case("Growth of cancel + arm, ns", "cancel+arm", "uniform", size, ["floor", "evcore"])
 
-    both = ["evcore", "rbtree"]
+    three = ["floor", "evcore", "rbtree"]
     for size in ["100k", "1M"]:
         for deadlines in ["uniform", "equal"]:
-            yield case("Expiry over 60 s, ns a timer", "expiry", deadlines, size, both)
+            yield case("Expiry over 60 s, ns a timer", "expiry", deadlines, size, three)
         for deadlines in ["mostly-cancelled", "mostly-expiring"]:
-            yield case("A timer's whole life, ns", "life", deadlines, size, ["floor", *both])
+            yield case("A timer's whole life, ns", "life", deadlines, size, three)
     for deadlines in ["uniform", "hours"]:
         for size in ["1", "100", "1M"]:
-            yield case("ngx_event_find_timer, ns", "find", deadlines, size, both)
+            yield case("ngx_event_find_timer, ns", "find", deadlines, size, three)
     for deadlines in ["ms-to-days", "equal"]:
         yield case("Longest pause for upkeep, µs of CPU", "pause", deadlines, "1M", ["evcore"])

@@ -68,7 +68,7 @@ $NGX_OBJS/ngx_evcore.h $NGX_OBJS/ngx_evcore_host.h:	$NGX_OBJS/%:	$ngx_dir/includ
 	cp \$< \$@
 
 \$(EVCORE_LIBRARY):	\$(CORE_DEPS) \$(EVCORE_SRCS)
-	+NGINX_SOURCE_DIR='\$(CURDIR)' NGINX_BUILD_DIR='\$(abspath $NGX_OBJS)' \\
+	MAKEFLAGS= NGINX_SOURCE_DIR='\$(CURDIR)' NGINX_BUILD_DIR='\$(abspath $NGX_OBJS)' \\
 		\$(CARGO) rustc --lib --release --locked --crate-type $ngx_type \\
 		--manifest-path $ngx_dir/Cargo.toml --target-dir $NGX_OBJS/evcore \\
 		--config $ngx_dir/glue/cargo-config.toml -- -C force-unwind-tables

@@ -72,7 +72,7 @@ churn(ngx_uint_t cancel)
     double     start = 0;
     uint32_t  *last, *order;
 
-    n = 384 * BATCH;
+    n = 168 * BATCH;
     ops = malloc(n * sizeof(op_t));
     last = calloc(count, sizeof(uint32_t));
     order = shuffled();

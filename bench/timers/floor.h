@@ -19,6 +19,16 @@ floor_cancel(ngx_event_t *ev)
 }
 
 
+static __attribute__((noipa)) ngx_msec_t
+floor_find(void)
+{
+    return ngx_current_msec;
+}
+
+
+#define STORE_IS_FLOOR
+#define ngx_event_find_timer  floor_find
+
 #undef ngx_add_timer
 #undef ngx_del_timer
 #define ngx_add_timer  floor_arm
