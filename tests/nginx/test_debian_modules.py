@@ -94,6 +94,8 @@ def test_neither_a_sleep_nor_a_semaphore_beats_a_reply_that_came_in_time(lua, up
             socket:send("?") socket:receive() done:post() return "answer" end)
         ngx.say((select(2, ngx.thread.wait(guard, reader))))
         ngx.exit(200)""",
+        # The worker's user may not be able to read the checkout.
+        http='init_by_lua_block { require "ngx.semaphore" }',
         events="multi_accept on;",
     )
     blocker = server.send("/ok")
