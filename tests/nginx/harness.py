@@ -149,7 +149,7 @@ class Nginx:
             lock_file nginx.lock;
             error_log error.log {piece("level", "info")};
             worker_processes {piece("workers", 1)};
-            worker_rlimit_nofile {piece("descriptors", 19000)};
+            {f"worker_rlimit_nofile {piece('descriptors')};" if piece("descriptors") else ""}
             {piece("main", "")}
             events {{ worker_connections {piece("connections", 1000)}; {piece("events", "")} }}
             http {{

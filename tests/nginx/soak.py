@@ -175,7 +175,7 @@ class Soak:
                 for _ in range(300):
                     stack.enter_context(socket.create_connection(("127.0.0.1", self.server.port)))
                 time.sleep(0.5)
-        self.server.reload(descriptors=19000)
+        self.server.reload(descriptors=None)
 
     def settled_workers(self) -> list[int]:
         return wait_for(lambda: pids if len(pids := self.server.workers()) == WORKERS else None, "the workers")
