@@ -17,8 +17,9 @@ NGINX_MODULES ?= --with-compat --with-threads --with-file-aio --with-poll_module
 		secure_link slice stub_status,--with-http_$(m)_module) \
 	'?--with-http_v3_module' --with-mail --with-mail_ssl_module --with-stream \
 	$(foreach m,ssl realip ssl_preread,--with-stream_$(m)_module) $(DYNAMIC_MODULES)
-# These need further libraries, which the binary itself then does not.
-DYNAMIC_MODULES ?= --with-perl_modules_path=perl \
+# These need further libraries, which the binary itself then does not. Perl's path is taken from
+# the prefix only if one is given, so nginx's default is spelled out; a later --prefix wins.
+DYNAMIC_MODULES ?= --prefix=/usr/local/nginx --with-perl_modules_path=perl \
 	$(foreach m,http_xslt http_image_filter http_geoip stream_geoip http_perl,--with-$(m)_module=dynamic)
 
 build := $(abspath $(BUILD))
