@@ -16,7 +16,8 @@ from peers import seconds_until_closed, udp_socket
 @pytest.fixture(params=["idle", "loaded"])
 def busy(request, nginx, spawn):
     def start(**pieces):
-        server = nginx(**pieces)
+        # Or the test would time its wait behind the load in the accept queue.
+        server = nginx(events="multi_accept on;", **pieces)
         if request.param == "loaded":
             url = f"http://127.0.0.1:{server.port}/ok?spin=200"
             spawn("wrk", "-t1", "-c300", "-d60s", url, stdout=subprocess.DEVNULL)
