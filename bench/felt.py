@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import socket
-import ssl
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import load
-from harness import Nginx, free_port, receive, tls
+from harness import Nginx, free_port, receive, tls, tls_client
 from results import LOAD_CORE, Case, Row, percentile
 
 SECONDS = 3
@@ -25,11 +24,9 @@ TABLE = "Under a mixed load"
 
 def heavy_requests(server: Nginx, secure: int) -> None:
     """Ten TLS handshakes and ten gzipped replies a second, however fast they are answered."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
 
     def request(number: int) -> None:
-        connection = context.wrap_socket(server.connect(secure)) if number % 2 else server.connect()
+        connection = tls_client(server.connect(secure)) if number % 2 else server.connect()
         with connection:
             connection.sendall(b"GET /text HTTP/1.1\r\nHost: localhost\r\nAccept-Encoding: gzip\r\n\r\n")
             receive(connection)

@@ -1,5 +1,6 @@
 """Builds modules for, and runs, the nginx trees under $BUILD. Tests, the soak and benchmarks share it."""
 
+import contextlib
 import functools
 import http.client
 import itertools
@@ -9,10 +10,11 @@ import shlex
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -25,6 +27,8 @@ PATIENCE = 120 if WRAPPER else 20
 UNPACKED = Path(os.environ.get("UNPACKED", BUILD / "cache/debian"))
 DEBIAN_MODULES = UNPACKED / "usr/lib/nginx/modules"
 LUA_MODULES = [DEBIAN_MODULES / "ndk_http_module.so", DEBIAN_MODULES / "ngx_http_lua_module.so"]
+
+PORTS_EACH = 500
 
 T = TypeVar("T")
 
@@ -81,12 +85,27 @@ def tls() -> str:
     return f"ssl_certificate {certificate}; ssl_certificate_key {key}; ssl_protocols TLSv1.2 TLSv1.3;"
 
 
-# Below the ephemeral range, so that no client socket can take one, and apart for each process.
-PORTS = itertools.cycle(range(10_000 + os.getpid() % 40 * 500, 10_500 + os.getpid() % 40 * 500))
+def tls_client(connection: socket.socket) -> socket.socket:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context.wrap_socket(connection)
+
+
+def own_ports() -> Iterator[int]:
+    """Ports below the ephemeral range, so that no client socket can take one. A process claims
+    its share by keeping the first port of it bound."""
+    with socket.socket() as claim:
+        for first in range(10_000, 30_000, PORTS_EACH):
+            with contextlib.suppress(OSError):
+                claim.bind(("127.0.0.1", first))
+                yield from itertools.cycle(range(first + 1, first + PORTS_EACH))
+
+
+PORTS = own_ports()
 
 
 def free_port() -> int:
-    for port in itertools.islice(PORTS, 500):
+    for port in itertools.islice(PORTS, PORTS_EACH):
         with socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
             try:
                 tcp.bind(("127.0.0.1", port))
@@ -106,11 +125,16 @@ def wait_for(condition: Callable[[], T | None], what: str = "a condition", secon
     return result
 
 
-def is_running(pid: int) -> bool:
+def state(pid: int) -> str:
+    """The kernel's letter for a process: T if it is stopped, Z or X if it has ended."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0]
     except OSError:
-        return False
+        return "X"
+
+
+def is_running(pid: int) -> bool:
+    return state(pid) not in "ZX"
 
 
 def children(pid: int) -> list[int]:

@@ -46,12 +46,6 @@ def udp_socket():
     return udp
 
 
-def tls_client(connection):
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context.wrap_socket(connection)
-
-
 def seconds_until_closed(connection):
     start = time.monotonic()
     try:

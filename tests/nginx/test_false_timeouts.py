@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from harness import free_port, probe, receive, tls
-from peers import REPLY, Http2, Http3, tls_client, udp_socket
+from harness import free_port, probe, receive, state, tls, tls_client, wait_for
+from peers import REPLY, Http2, Http3, udp_socket
 
 
 def proxy(upstream, timeout, extra=""):
@@ -105,16 +105,27 @@ def test_a_worker_that_is_stopped_and_continued(nginx, upstream, flavour):
 def test_an_answer_that_waits_in_the_posted_queue(nginx, upstream, flavour, pieces):
     """Stock fires timers before it looks at the events that these modes post."""
     server = nginx(flavour, server=proxy(upstream, "600ms"), **pieces)
-    other = server.connect()
-    worker = int(receive(server.send("/ok", other))[1].split()[1])
-    bystanders = [pid for pid in server.workers() if pid != worker]
-    # With the other worker stopped outside the mutex, this one holds it at every poll.
-    with stopped(bystanders):
+    with one_worker_left(server):
+        other = server.send("/ok")
+        receive(other)
         client, peer = server.send("/p"), upstream.accept()
         server.send("/ok?block=900", other)
         server.logged("probe: blocking")
         peer.sendall(REPLY)
         assert receive(client)[0] == (200 if flavour == "patched" else 504)
+
+
+@contextlib.contextmanager
+def one_worker_left(server):
+    """Of two workers, one then holds the accept mutex at every poll. The other stops itself in a
+    handler, because a signal from here could catch it with the mutex."""
+    if server.pieces.get("workers", 1) == 1:
+        yield
+        return
+    with server.send("/ok?stop=1"):
+        (bystander,) = wait_for(lambda: [pid for pid in server.workers() if state(pid) == "T"], "a worker to stop")
+        with stopped([bystander]):
+            yield
 
 
 @contextlib.contextmanager

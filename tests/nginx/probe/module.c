@@ -101,6 +101,10 @@ probe_work(ngx_http_request_t *r)
 
     probe_spin(probe_arg(r, "spin"));
 
+    if (probe_arg(r, "stop")) {
+        raise(SIGSTOP);
+    }
+
     block = probe_arg(r, "block");
 
     if (block) {
