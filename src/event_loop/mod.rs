@@ -17,7 +17,7 @@ mod stock;
 
 use std::cell::Cell;
 
-use crate::nginx::{Cycle, Global, LoopHost, host};
+use crate::nginx::{Cycle, Global, LoopHost, Pool, host};
 use crate::stats::{self, Modes};
 use crate::timers::{Rules, TIMERS};
 
@@ -73,6 +73,13 @@ pub fn iterate(cycle: Cycle) {
         stock::iterate(cycle);
     }
     monitor::end_iteration();
+}
+
+/// Lets go of a pool whose memory is about to be freed.
+#[inline(always)]
+pub fn pool_freed(pool: Pool) {
+    stall::pool_freed(pool);
+    TIMERS.pool_freed(pool);
 }
 
 /// Gives modules that walk the timers at shutdown a real tree.

@@ -3,8 +3,7 @@
 use std::cell::Cell;
 
 use super::clock::{self, MS};
-use super::stall::{self, Suspect};
-use super::{lag, nginx, settings};
+use super::{lag, nginx, settings, stall};
 use crate::nginx::{Event, Global, Msec};
 use crate::stats;
 use crate::timers::{Due, TIMERS};
@@ -100,11 +99,9 @@ pub fn handler_since() -> Option<u64> {
 
 #[inline(always)]
 fn run(event: Event, kind: &'static str) -> u64 {
-    // The handler may free the event.
-    let suspect = Suspect { kind, handler: event.handler(), connection: event.log().connection() };
     let start = clock::last();
     stats::mine().handler_since.set(start);
-    event.call();
+    let suspect = stall::call(event, kind);
     let duration = clock::read().saturating_sub(start);
     if duration > settings().stall_threshold {
         stall::report(suspect, duration);

@@ -154,7 +154,7 @@ pub unsafe extern "C" fn ngx_evcore_leave_pool(pool: *mut ngx_pool_t, outer: *mu
         // SAFETY: the caller's promise. An outer pool is still inside its own teardown.
         let (pool, outer) = unsafe { (Pool::from_raw(pool), Pool::from_raw(outer)) };
         TIMERS.set_dying_pool(outer);
-        pool.into_iter().for_each(|pool| TIMERS.pool_freed(pool));
+        pool.into_iter().for_each(event_loop::pool_freed);
     }
 }
 

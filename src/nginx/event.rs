@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use super::log::{CORE, Log, debug};
 use super::sys::{ngx_connection_t, ngx_event_t, ngx_queue_t, ngx_rbtree_node_t};
-use super::{Link, Msec, prefetch};
+use super::{ClientNumber, Link, Msec, prefetch};
 
 /// An event.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,11 +79,18 @@ impl Event {
         unsafe { handler(self.0) }
     }
 
+    /// For debug lines only.
     #[inline(always)]
     pub fn log(self) -> Log {
-        // SAFETY: an `Event` is live. Its log, if it has one, must live as long, since a stock
-        // debug build reads it whenever the event is armed, posted or fired.
+        // SAFETY: an `Event` is live. In a debug build its log, if it has one, must live as long,
+        // since stock reads it there whenever the event is armed, posted or fired.
         unsafe { Log::from_raw((*self.0).log) }
+    }
+
+    #[inline(always)]
+    pub fn client_number(self) -> ClientNumber {
+        // SAFETY: an `Event` is live.
+        ClientNumber::of(unsafe { (*self.0).log })
     }
 
     /// nginx's `ngx_event_ident`. For debug lines only: nginx asks that `data` look like a

@@ -40,13 +40,6 @@ impl Log {
         !self.0.is_null() && unsafe { (*self.0).log_level } & mask as usize != 0
     }
 
-    /// The number of the client connection that the log belongs to, or 0.
-    #[inline(always)]
-    pub fn connection(self) -> u64 {
-        // SAFETY: a `Log` is null or live.
-        if self.0.is_null() { 0 } else { unsafe { (*self.0).connection } }
-    }
-
     /// Writes one line, cut to nginx's limit. It allocates nothing.
     #[cold]
     #[inline(never)]

@@ -5,6 +5,7 @@
 //! its own event, so a handle is never used after [`Event::call`] without a check that rests on
 //! memory that is never freed, as [`Connection::is_stale`] does.
 
+mod client;
 mod connection;
 mod event;
 mod host;
@@ -17,6 +18,7 @@ pub(crate) mod symbols;
 pub mod sys;
 mod tree;
 
+pub(crate) use client::ClientNumber;
 pub(crate) use connection::{Connection, ConnectionTable, Cycle};
 pub(crate) use event::{Event, Node};
 pub(crate) use host::{LoopHost, attach, host};

@@ -52,6 +52,11 @@ def test_arming_from_the_configuration_phase_and_init_module(check):
     assert server.get("/ok") and server.log.count("probe: fired") == 1
 
 
+@pytest.mark.skipif(bool(WRAPPER) or built_with("--with-debug"), reason="these read the log, on stock too")
+def test_an_event_whose_log_is_gone_does_no_harm(check):
+    check("lost_log", r"stalled.*handler: probe_slow_handler \S+\n")
+
+
 @pytest.mark.needs("--with-debug")
 @pytest.mark.parametrize(
     "action, word", [("freed", "freed"), ("freed_with_pool", "freed"), ("zeroed", "zeroed"), ("copied", "copied")]

@@ -134,6 +134,14 @@ def test_a_stall_names_its_handler_and_its_client(nginx, upstream, h2_listen, ca
     assert subprocess.check_output(["addr2line", "-f", "-i", "-e", path, offset], text=True).split()[-2] == expected[2]
 
 
+@native
+def test_a_stall_names_a_client_whose_connection_the_handler_closed(nginx):
+    scribble = "GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.perturb=165"
+    server = nginx(wrapper=["env", scribble], server="location /c { keepalive_timeout 0; return 200 $connection; }")
+    number = server.get("/c?block=150")
+    assert server.logged(STALL)[7] == f", connection: *{number}"
+
+
 def test_a_stripped_handler_is_given_by_object_and_offset(nginx):
     server = nginx(probe=probe("stock", "-s"))
     server.get("/probe/arm?n=1&ms=1&timer_spin=200000")

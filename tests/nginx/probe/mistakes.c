@@ -158,6 +158,27 @@ probe_copied(ngx_http_request_t *r)
 }
 
 
+static void
+probe_slow_handler(ngx_event_t *ev)
+{
+    usleep(150000);
+}
+
+
+/* the event's log has been freed, and its memory returned to the system */
+
+static ngx_int_t
+probe_lost_log(ngx_http_request_t *r)
+{
+    ngx_add_timer(probe_event(probe_events, probe_slow_handler), 10);
+
+    probe_events->log = mmap(NULL, ngx_pagesize, PROT_NONE,
+                             MAP_PRIVATE|MAP_ANONYMOUS, -1, 0);
+
+    return probe_reply(r, "done");
+}
+
+
 static ngx_int_t
 probe_no_handler(ngx_http_request_t *r)
 {
@@ -209,6 +230,7 @@ probe_action_t  probe_mistake_actions[] = {
     { "freed_with_pool", probe_freed_with_pool },
     { "zeroed", probe_zeroed },
     { "copied", probe_copied },
+    { "lost_log", probe_lost_log },
     { "no_handler", probe_no_handler },
     { "overflow", probe_overflow },
     { "use_after_free", probe_use_after_free },

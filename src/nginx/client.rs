@@ -1,0 +1,44 @@
+//! Finding an event's client without trusting its log.
+//!
+//! A stock release build follows `ev->log` only to report an error, so modules get away with a
+//! log that is null or long freed. Neither read here can fault.
+
+use std::mem::offset_of;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixDatagram;
+
+use super::Pool;
+use super::sys::ngx_log_t;
+
+/// Where a log keeps its client's connection number. It may point anywhere.
+#[derive(Clone, Copy)]
+pub struct ClientNumber(*const u64);
+
+impl ClientNumber {
+    #[inline(always)]
+    pub(super) fn of(log: *const ngx_log_t) -> ClientNumber {
+        ClientNumber(log.wrapping_byte_add(offset_of!(ngx_log_t, connection)).cast())
+    }
+
+    /// The number, if it is among this pool's small allocations, as nginx's logs are.
+    #[inline(always)]
+    pub fn read_in(self, pool: Pool) -> Option<u64> {
+        let start = self.0.addr();
+        let is_inside =
+            |block: Range<usize>| block.contains(&start) && block.end - start >= size_of::<u64>();
+        // SAFETY: a pool's blocks are live, and the whole word is inside one.
+        pool.blocks().any(is_inside).then(|| unsafe { self.0.read_unaligned() })
+    }
+
+    /// The number, if its memory can be read. The kernel makes the copy, since it answers a bad
+    /// address with an error. `process_vm_readv` would do, but services' system call filters
+    /// kill a process for it.
+    pub fn read_by_kernel(self) -> Option<u64> {
+        let (sender, receiver) = UnixDatagram::pair().ok()?;
+        let mut number = [0; size_of::<u64>()];
+        // SAFETY: `write` only reads, and fails with EFAULT where it cannot.
+        let sent = unsafe { libc::write(sender.as_raw_fd(), self.0.cast(), number.len()) };
+        (sent > 0 && receiver.recv(&mut number).is_ok()).then(|| u64::from_ne_bytes(number))
+    }
+}
