@@ -46,7 +46,7 @@ fn build() -> Result<()> {
         .clang_args(&flags)
         .allowlist_type("ngx_(event|connection|cycle|listening|pool|rbtree|msec)_t")
         .allowlist_var("NGX_(OK|ERROR|AGAIN|DEBUG|THREADS|LOG_.*|MAX_ERROR_STR)")
-        .allowlist_var("NGX_(UPDATE_TIME|POST_EVENTS|TIMER_LAZY_DELAY)")
+        .allowlist_var("NGX_(UPDATE_TIME|POST_EVENTS|USE_EPOLL_EVENT|TIMER_LAZY_DELAY)")
         .generate_comments(false)
         .derive_debug(false)
         .parse_callbacks(Box::new(bindgen::CargoCallbacks::new().rerun_on_header_files(false)))

@@ -55,6 +55,7 @@ static const ngx_evcore_loop_t  ngx_evcore_loop = {
     .trylock_accept_mutex = ngx_trylock_accept_mutex,
     .unlock_accept_mutex = ngx_evcore_unlock_accept_mutex,
 
+    .event_flags = &ngx_event_flags,
     .process_events = ngx_evcore_process_events,
     .epoll_events = ngx_evcore_plain_epoll_events,
     .epoll_wait = ngx_evcore_epoll_wait

@@ -140,6 +140,7 @@ typedef struct {
     ngx_int_t *accept_disabled;
     ngx_int_t (*trylock_accept_mutex)(ngx_cycle_t *cycle);
     void (*unlock_accept_mutex)(void);
+    const ngx_uint_t *event_flags;
     /**
      * The event method's own poll and dispatch.
      */

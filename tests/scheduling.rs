@@ -189,7 +189,17 @@ fn answers_beyond_stocks_event_list_are_not_lost() {
     };
     assert_eq!((timeouts(Config::STOCK), timeouts(Config::PROMPT)), (488, 0));
     // An epoll that a module has wrapped posts its events, a list at a time.
-    assert_eq!(timeouts(Config { epoll: false, ..Config::PROMPT }), 0);
+    assert_eq!(timeouts(Config { epoll: false, wrapped: true, ..Config::PROMPT }), 0);
+}
+
+#[test]
+fn poll_and_select_are_asked_once_an_iteration() {
+    let _sim = start(Config { epoll: false, ..Config::PROMPT });
+    send(awaiting(Role::Upstream, 10), 0);
+    work(20_000);
+    iterate();
+    assert_eq!(order(), ["answer"]);
+    assert_eq!(kernel::with(|kernel| kernel.calls.len()), 1);
 }
 
 #[test]

@@ -81,6 +81,7 @@ pub struct ngx_evcore_loop_t {
     pub trylock_accept_mutex: unsafe extern "C" fn(cycle: *mut ngx_cycle_t) -> ngx_int_t,
     pub unlock_accept_mutex: unsafe extern "C" fn(),
 
+    pub event_flags: *const ngx_uint_t,
     /// The event method's own poll and dispatch.
     pub process_events: unsafe extern "C" fn(
         cycle: *mut ngx_cycle_t,
@@ -221,6 +222,7 @@ impl LoopHost {
         event_timer_alarm: c_int,
         quit: c_int,
         exiting: usize,
+        event_flags: usize,
         use_accept_mutex: usize,
         accept_mutex_held: usize,
         accept_mutex_delay: Msec,
@@ -293,6 +295,11 @@ impl LoopHost {
     pub fn process_events(self, cycle: Cycle, timeout: Msec, flags: u32) -> bool {
         // SAFETY: the cycle is live, and the library holds no exclusive reference.
         unsafe { (self.0.process_events)(cycle.0, timeout, flags as usize) == NGX_OK as isize }
+    }
+
+    /// Whether the event method stops at a list's worth of reports, as poll and select do not.
+    pub fn reports_are_bounded(self) -> bool {
+        self.event_flags() & NGX_USE_EPOLL_EVENT as usize != 0
     }
 
     #[inline(always)]

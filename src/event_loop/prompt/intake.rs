@@ -73,11 +73,8 @@ fn from_queues(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
     list.retain(0, |_, _| false);
     let mut intake = Intake::new(poll::by_method(cycle, timeout, true));
     TIMERS.sort_due();
-    // An epoll that a module has wrapped comes this way too, and reports only a list's worth.
-    let mut known = 0;
-    while !TIMERS.is_quiet() && std::mem::replace(&mut known, count_posted()) < known {
-        poll::by_method(cycle, 0, true);
-        TIMERS.sort_due();
+    if nginx().reports_are_bounded() {
+        poll_for_the_rest(cycle);
     }
     let connections = cycle.connections();
     let mut backlog = BACKLOG.borrow_mut();
@@ -97,8 +94,15 @@ fn from_queues(cycle: Cycle, list: &mut ReadyList, timeout: Msec) -> Intake {
     intake
 }
 
-fn count_posted() -> usize {
-    nginx().posted_events().iter().chain(nginx().posted_accept_events().iter()).count()
+/// An epoll that a module has wrapped reports a list's worth, and a due timer must wait for all.
+fn poll_for_the_rest(cycle: Cycle) {
+    let count =
+        || nginx().posted_events().iter().chain(nginx().posted_accept_events().iter()).count();
+    let mut known = 0;
+    while !TIMERS.is_quiet() && std::mem::replace(&mut known, count()) < known {
+        poll::by_method(cycle, 0, true);
+        TIMERS.sort_due();
+    }
 }
 
 /// Makes one queue of two, with the accept queue first as on stock.

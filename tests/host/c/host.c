@@ -21,6 +21,7 @@ ngx_int_t            ngx_accept_disabled;
 
 ngx_queue_t          sim_delayed_events;
 ngx_uint_t           sim_always_posts;
+ngx_uint_t           sim_event_flags;
 
 extern ngx_uint_t    nevents;
 
@@ -69,6 +70,7 @@ static const ngx_evcore_loop_t  sim_loop = {
     .accept_disabled = &ngx_accept_disabled,
     .trylock_accept_mutex = ngx_trylock_accept_mutex,
     .unlock_accept_mutex = sim_unlock,
+    .event_flags = &sim_event_flags,
     .process_events = sim_process_events,
     .epoll_events = sim_epoll_events,
     .epoll_wait = sim_epoll_wait

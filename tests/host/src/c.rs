@@ -18,6 +18,7 @@ unsafe extern "C" {
     pub static mut ngx_posted_next_events: ngx_queue_t;
     pub static mut sim_delayed_events: ngx_queue_t;
     pub static mut sim_always_posts: usize;
+    pub static mut sim_event_flags: usize;
     pub static mut nevents: usize;
 
     pub fn sim_host() -> *mut ngx_evcore_host_t;

@@ -79,6 +79,7 @@ fn run(script: &[u8], stock: bool) -> (Vec<Seen>, u64) {
         tree: dice.one_in(8),
         timer_resolution: dice.pick(&[0, 0, 0, 100]),
         epoll: !dice.one_in(4),
+        wrapped: true,
         epoll_events: dice.pick(&[512, 3]),
         accept_mutex: dice.one_in(3),
         now: dice.pick(&[5000, usize::MAX, isize::MAX as usize]) - dice.span() % 5000,

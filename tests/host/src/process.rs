@@ -23,6 +23,8 @@ pub struct Config {
     pub timer_resolution: usize,
     /// False for a method that posts every event, as poll and select do.
     pub epoll: bool,
+    /// With `epoll` false: whether the method is an epoll all the same, which a module has wrapped.
+    pub wrapped: bool,
     pub epoll_events: usize,
     pub accept_mutex: bool,
     /// nginx's clock at the start.
@@ -36,6 +38,7 @@ impl Config {
         tree: false,
         timer_resolution: 0,
         epoll: true,
+        wrapped: false,
         epoll_events: 512,
         accept_mutex: false,
         now: 1_000_000,
@@ -103,6 +106,8 @@ impl Sim {
             c::ngx_quit = 0;
             c::ngx_timer_resolution = config.timer_resolution;
             c::sim_always_posts = (!config.epoll).into();
+            c::sim_event_flags =
+                if config.epoll || config.wrapped { NGX_USE_EPOLL_EVENT as usize } else { 0 };
             c::nevents = config.epoll_events;
 
             assert_eq!(ngx_evcore_attach(c::sim_host()), 0, "{:?}", take_log());
