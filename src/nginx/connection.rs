@@ -90,17 +90,7 @@ impl ConnectionTable {
 
     /// The connection whose own event this is.
     pub fn connection_of(self, event: Event) -> Option<Connection> {
-        self.index_of_event(event).map(|index| self.get(index))
-    }
-
-    /// A number for a connection's own event: twice the index, and one more for the write event.
-    pub fn position_of(self, event: Event) -> Option<usize> {
-        let index = self.index_of_event(event)?;
-        Some(2 * index + usize::from(event.0 != self.reads.wrapping_add(index)))
-    }
-
-    fn index_of_event(self, event: Event) -> Option<usize> {
-        self.owns(event).then(|| self.offset_of(event) / size_of::<ngx_event_t>())
+        self.owns(event).then(|| self.get(self.offset_of(event) / size_of::<ngx_event_t>()))
     }
 
     #[inline(always)]

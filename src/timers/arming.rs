@@ -42,17 +42,16 @@ impl Timers {
     #[inline(always)]
     pub fn insert(&'static self, node: Node) {
         let key = node.key();
-        if DEBUG || !self.is_plain(key.wrapping_sub(host().now())) {
+        if !self.is_plain(key.wrapping_sub(host().now())) {
             return self.insert_carefully(node);
         }
-        increment(&self.added);
-        self.list(node, key);
+        self.list_new(node, key);
     }
 
     /// `ngx_rbtree_delete` on the timer tree.
     #[inline(always)]
     pub fn delete(&'static self, node: Node) {
-        if !self.is_plainly_listed(node) {
+        if !self.undue.passes(node.key()) || DEBUG && !self.check_out(node.event()) {
             return self.delete_carefully(node.event());
         }
         node.link().unlink();
@@ -74,11 +73,6 @@ impl Timers {
     #[inline(always)]
     fn is_plain(&self, delay: Msec) -> bool {
         delay.wrapping_sub(1) < self.plain_delays.get()
-    }
-
-    #[inline(always)]
-    fn is_plainly_listed(&self, node: Node) -> bool {
-        !DEBUG && self.undue.passes(node.key())
     }
 
     /// Whether an armed timer is in a list. The tree's nodes point at nodes, never at links.
@@ -127,18 +121,34 @@ impl Timers {
     #[inline(always)]
     fn arm_at(&'static self, event: Event, key: Msec, delay: Msec) {
         let node = event.timer();
-        if !event.timer_set() && !DEBUG {
-            event.set_timer_set(true);
-            increment(&self.added);
-            node.set_key(key);
-            return self.list(node, key);
+        if DEBUG && event.timer_set() {
+            self.cancel(event);
         }
-        if !self.is_plainly_listed(node) {
+        if DEBUG || !event.timer_set() {
+            trace_arm(event, key, delay);
+            event.set_timer_set(true);
+            node.set_key(key);
+            return self.list_new(node, key);
+        }
+        if !self.undue.passes(node.key()) {
             return self.arm_at_carefully(event, key, delay);
         }
         node.link().unlink();
         node.set_key(key);
         self.list(node, key);
+    }
+
+    /// Counts and lists a timer that was not armed.
+    #[inline(always)]
+    fn list_new(&'static self, node: Node, key: Msec) {
+        if DEBUG {
+            self.check_unarmed(node.event());
+        }
+        increment(&self.added);
+        self.list(node, key);
+        if DEBUG {
+            LEDGER.borrow_mut().record(node.event(), false);
+        }
     }
 
     #[inline(always)]
@@ -174,7 +184,7 @@ impl Timers {
         if event.timer_set() {
             self.cancel(event);
         }
-        debug!(EVENT, event.log(), "event timer add: {}: {}:{key}", event.ident(), delay as isize);
+        trace_arm(event, key, delay);
         event.set_timer_set(self.admit(event.timer(), key));
     }
 
@@ -291,6 +301,11 @@ fn is_lazy(event: Event, key: Msec) -> bool {
         debug!(EVENT, event.log(), "event timer: {}, old: {old}, new: {key}", event.ident());
     }
     lazy
+}
+
+#[inline(always)]
+fn trace_arm(event: Event, key: Msec, delay: Msec) {
+    debug!(EVENT, event.log(), "event timer add: {}: {}:{key}", event.ident(), delay as isize);
 }
 
 #[inline(always)]

@@ -36,9 +36,6 @@ impl Timers {
         if self.form.get() == Form::Uninitialised {
             self.init();
         }
-        if DEBUG {
-            LEDGER.borrow_mut().set_connections(rules.connections);
-        }
         if tree {
             self.move_to_tree();
         } else if self.is_tree() && self.armed() == 0 && !self.has_orphans.get() {

@@ -40,19 +40,33 @@ impl Timers {
         }
     }
 
-    /// Before arming: an event that the ledger still lists has lost its `timer_set`.
+    /// Before arming: an event that the ledger still lists has lost its `timer_set`, and one
+    /// that this event overlaps has lost its memory.
+    #[inline(always)]
     pub(super) fn check_unarmed(&'static self, event: Event) {
         let entry = LEDGER.borrow_mut().remove(event);
         if let Some(entry) = entry {
-            report(Mistake::Zeroed, entry.handler);
+            let mistake = if entry.event == event { Mistake::Zeroed } else { Mistake::Freed };
+            report(mistake, entry.handler);
             self.rebuild();
         }
+    }
+
+    /// Takes a listed timer out of the ledger, if all is as arming left it.
+    #[inline(always)]
+    pub(super) fn check_out(&self, event: Event) -> bool {
+        let is_whole = |entry: &Entry| {
+            entry.event == event
+                && entry.damage().is_none()
+                && list::is_intact(event.timer().link())
+        };
+        LEDGER.borrow_mut().remove_if(event, is_whole).is_some()
     }
 
     /// Before cancelling: false, with the reason logged, if the timer is not in the store.
     pub(super) fn check_armed(&'static self, event: Event) -> bool {
         let node = event.timer();
-        let Some(entry) = LEDGER.borrow().get(event) else {
+        let Some(entry) = LEDGER.borrow_mut().get(event) else {
             report(
                 if node.has_links() && !self.has_orphans.get() {
                     Mistake::Copied
@@ -72,8 +86,9 @@ impl Timers {
 
     /// Before firing `next`: false if there was damage, so that the store has been rebuilt.
     pub(super) fn check_store(&'static self, next: Option<Node>) -> bool {
-        let is_whole =
-            |node: Node| LEDGER.borrow().get(node.event()).is_some_and(|e| e.damage().is_none());
+        let is_whole = |node: Node| {
+            LEDGER.borrow_mut().get(node.event()).is_some_and(|e| e.damage().is_none())
+        };
         let sound = !list::take_damage() && next.is_none_or(is_whole);
         if !sound {
             self.rebuild();

@@ -3,11 +3,14 @@
 //! It is what lets the store notice an event that was freed, zeroed or copied while armed, name
 //! the handler that it had, and rebuild itself without it.
 
-use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::ops::Range;
 
+use slab::Slab;
+
 use super::mistakes::Mistake;
-use crate::nginx::{ConnectionTable, Event, Msec};
+use super::shadow::Shadow;
+use crate::nginx::{Event, Msec};
 
 #[derive(Clone, Copy)]
 pub struct Entry {
@@ -21,6 +24,7 @@ pub struct Entry {
 
 impl Entry {
     /// What has happened to the event, if it is not as arming left it.
+    #[inline(always)]
     pub fn damage(&self) -> Option<Mistake> {
         let (event, node) = (self.event, self.event.timer());
         if !node.has_links() {
@@ -34,33 +38,22 @@ impl Entry {
 }
 
 pub struct Ledger {
-    connections: ConnectionTable,
-    /// The connections' own events, which are most and busiest: read, then write, by index.
-    own: Vec<Option<Entry>>,
-    /// All others, by address.
-    others: BTreeMap<usize, Entry>,
+    entries: Slab<Entry>,
+    /// By an event's address: its place in `entries`, counted from 1.
+    places: Shadow,
     order: u64,
 }
 
 impl Ledger {
     pub const fn new() -> Ledger {
-        Ledger {
-            connections: ConnectionTable::EMPTY,
-            own: Vec::new(),
-            others: BTreeMap::new(),
-            order: 0,
-        }
+        Ledger { entries: Slab::new(), places: Shadow::new(), order: 0 }
     }
 
-    pub fn set_connections(&mut self, connections: ConnectionTable) {
-        let entries = self.take_all();
-        self.connections = connections;
-        entries.iter().for_each(|entry| self.put(*entry));
-    }
-
+    /// Any entry in the event's place must have been removed.
+    #[inline(always)]
     pub fn record(&mut self, event: Event, immediate: bool) {
         self.order += 1;
-        self.put(Entry {
+        let place = self.entries.insert(Entry {
             event,
             handler: event.handler(),
             immediate,
@@ -68,47 +61,46 @@ impl Ledger {
             spare_bits: event.spare_bits(),
             order: self.order,
         });
+        *self.places.cell(event.address()) = NonZeroU32::new(place as u32 + 1);
     }
 
-    pub fn get(&self, event: Event) -> Option<Entry> {
-        match self.connections.position_of(event) {
-            Some(position) => *self.own.get(position)?,
-            None => self.others.get(&event.address()).copied(),
-        }
+    pub fn get(&mut self, event: Event) -> Option<Entry> {
+        let place = (*self.places.cell(event.address()))?;
+        Some(self.entries[index(place)]).filter(|entry| entry.event == event)
     }
 
+    /// Removes the entry of this event, or of one that overlaps it, if it passes the test.
+    #[inline(always)]
+    pub fn remove_if(&mut self, event: Event, test: impl FnOnce(&Entry) -> bool) -> Option<Entry> {
+        let cell = self.places.cell(event.address());
+        let place = cell.take_if(|place| test(&self.entries[index(*place)]))?;
+        Some(self.entries.remove(index(place)))
+    }
+
+    #[inline(always)]
     pub fn remove(&mut self, event: Event) -> Option<Entry> {
-        match self.connections.position_of(event) {
-            Some(position) => self.own.get_mut(position)?.take(),
-            None => self.others.remove(&event.address()),
-        }
+        self.remove_if(event, |_| true)
     }
 
     pub fn first_in(&self, addresses: Range<usize>) -> Option<Entry> {
-        self.others.range(addresses).next().map(|(_, entry)| *entry)
+        let mut entries = self.places.within(addresses.clone()).map(|at| self.entries[index(at)]);
+        entries.find(|entry| addresses.contains(&entry.event.address()))
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.own.iter().flatten().chain(self.others.values())
+        self.entries.iter().map(|(_, entry)| entry)
     }
 
     /// Empties the ledger, and returns its entries in arming order.
     pub fn take_all(&mut self) -> Vec<Entry> {
-        let mut entries: Vec<Entry> = self.entries().copied().collect();
-        self.own.clear();
-        self.others.clear();
+        let mut entries: Vec<Entry> = self.entries.drain().collect();
+        entries.iter().for_each(|entry| *self.places.cell(entry.event.address()) = None);
         entries.sort_by_key(|entry| entry.order);
         entries
     }
+}
 
-    fn put(&mut self, entry: Entry) {
-        if let Some(position) = self.connections.position_of(entry.event) {
-            if self.own.len() <= position {
-                self.own.resize(position + 1, None);
-            }
-            self.own[position] = Some(entry);
-        } else {
-            self.others.insert(entry.event.address(), entry);
-        }
-    }
+#[inline(always)]
+fn index(place: NonZeroU32) -> usize {
+    place.get() as usize - 1
 }

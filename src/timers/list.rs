@@ -26,6 +26,7 @@ pub fn back(list: Queue) -> Option<Node> {
 }
 
 /// Whether both neighbours of a listed element point at it.
+#[inline(always)]
 pub fn is_intact(link: Link) -> bool {
     link.prev().next() == link && link.next().prev() == link
 }

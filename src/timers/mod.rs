@@ -18,6 +18,7 @@ mod kind;
 mod ledger;
 mod list;
 mod mistakes;
+mod shadow;
 mod tree;
 mod wheel;
 

@@ -59,13 +59,14 @@ def test_an_event_whose_log_is_gone_does_no_harm(check):
 
 @pytest.mark.needs("--with-debug")
 @pytest.mark.parametrize(
-    "action, word", [("freed", "freed"), ("freed_with_pool", "freed"), ("zeroed", "zeroed"), ("copied", "copied")]
+    "action, word",
+    [("freed", "freed"), ("freed_with_pool", "freed"), ("reused", "freed"), ("zeroed", "zeroed"), ("copied", "copied")],
 )
 def test_a_debug_build_names_an_event_that_was_destroyed_while_armed(check, action, word):
     if action == "freed" and (WRAPPER or built_with("-fsanitize")):
         pytest.skip("the sanitizer's own allocator reports this one")
     server = check(action, f"event was {word}" + HANDLER)
-    assert server.log.count("probe: fired") == (word == "copied")
+    assert server.log.count("probe: fired") == (action in ("reused", "copied"))
 
 
 def test_a_panic_reaches_the_log_and_the_worker_is_replaced(nginx):

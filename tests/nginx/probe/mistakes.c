@@ -138,6 +138,20 @@ probe_freed_with_pool(ngx_http_request_t *r)
 }
 
 
+/* an armed event's memory goes to a structure with an event further in */
+
+static ngx_int_t
+probe_reused(ngx_http_request_t *r)
+{
+    static _Alignas(64) u_char  memory[2 * sizeof(ngx_event_t)];
+
+    probe_armed(memory, 10);
+    probe_armed(memory + 16, 10);
+
+    return probe_reply(r, "done");
+}
+
+
 static ngx_int_t
 probe_zeroed(ngx_http_request_t *r)
 {
@@ -228,6 +242,7 @@ probe_action_t  probe_mistake_actions[] = {
     { "endless", probe_endless },
     { "freed", probe_freed },
     { "freed_with_pool", probe_freed_with_pool },
+    { "reused", probe_reused },
     { "zeroed", probe_zeroed },
     { "copied", probe_copied },
     { "lost_log", probe_lost_log },
