@@ -1,34 +1,35 @@
 //! The wheel's far level: a ring of coarse buckets for timers beyond the near level.
 //!
-//! Times here are ticks: milliseconds since the wheel was reset, which do not wrap. A bucket
-//! holds every timer whose span falls on it, on whichever lap, in arming order. Its floor is no
-//! later than any of them, so a bucket that holds only later laps is never visited.
+//! A bucket holds every timer whose span falls on it, on whichever lap, in arming order. Its floor
+//! is no later than any of them, so a bucket that holds only later laps is never visited.
 
 use std::cell::Cell;
 
 use super::list;
-use crate::nginx::{Node, Queue, QueueHead};
+use crate::nginx::{Msec, Node, Queue, QueueHead, before};
 
 /// The milliseconds that one bucket covers.
-pub const SPAN: u64 = 2048;
+pub const SPAN: Msec = 2048;
 const BUCKETS: usize = 1024;
 /// An extra list: what is left of the bucket that is on its way down.
 const MOVING: usize = BUCKETS;
 pub const LISTS: usize = BUCKETS + 1;
-/// The floor of an empty bucket.
-pub const NEVER: u64 = u64::MAX;
+/// Further off than the clock will get, yet near enough to compare with it.
+const NEVER: Msec = 1 << 60;
 
-fn bucket_of(tick: u64) -> usize {
-    (tick / SPAN) as usize % BUCKETS
+fn bucket_of(key: Msec) -> usize {
+    key / SPAN % BUCKETS
 }
 
 #[repr(C)]
 pub struct Far {
     /// The lowest floor.
-    floor: Cell<u64>,
-    /// One bit for each list whose floor is not `NEVER`.
+    floor: Cell<Msec>,
+    /// The floor of an empty list.
+    never: Cell<Msec>,
+    /// One bit for each list whose floor is not `never`.
     used: [Cell<u64>; LISTS.div_ceil(64)],
-    floors: [Cell<u64>; LISTS],
+    floors: [Cell<Msec>; LISTS],
     pub lists: [QueueHead; LISTS],
 }
 
@@ -36,37 +37,39 @@ impl Far {
     pub const fn new() -> Far {
         Far {
             floor: Cell::new(0),
+            never: Cell::new(0),
             used: [const { Cell::new(0) }; LISTS.div_ceil(64)],
             floors: [const { Cell::new(0) }; LISTS],
             lists: [const { QueueHead::new() }; LISTS],
         }
     }
 
-    pub fn reset(&'static self) {
-        self.floor.set(NEVER);
+    pub fn reset(&'static self, now: Msec) {
+        self.never.set(now.wrapping_add(NEVER));
+        self.floor.set(self.never.get());
         for index in 0..LISTS {
             self.lists[index].queue().reset();
             self.retire(index);
         }
     }
 
-    /// No far timer is due before this tick.
+    /// No far timer is due before this time.
     #[inline(always)]
-    pub fn floor(&self) -> u64 {
+    pub fn floor(&self) -> Msec {
         self.floor.get()
     }
 
     /// The list for a timer, provided that its floor is low enough as it stands.
     #[inline(always)]
-    pub fn covering(&'static self, tick: u64) -> Option<Queue> {
-        let index = bucket_of(tick);
-        (self.floors[index].get() <= tick).then(|| self.lists[index].queue())
+    pub fn covering(&'static self, key: Msec) -> Option<Queue> {
+        let index = bucket_of(key);
+        (!before(key, self.floors[index].get())).then(|| self.lists[index].queue())
     }
 
     /// The list for a timer, with its floor lowered to match.
-    pub fn cover(&'static self, tick: u64) -> Queue {
-        let index = bucket_of(tick);
-        self.lower(index, tick);
+    pub fn cover(&'static self, key: Msec) -> Queue {
+        let index = bucket_of(key);
+        self.lower(index, key);
         self.lists[index].queue()
     }
 
@@ -80,7 +83,7 @@ impl Far {
     /// The newest comes first, for the caller to put at the front of its next list. That keeps
     /// arming order, since whatever went straight to that list was armed later still.
     #[inline]
-    pub fn take_ripe(&'static self, limit: u64) -> Option<Node> {
+    pub fn take_ripe(&'static self, limit: Msec) -> Option<Node> {
         let moving = self.lists[MOVING].queue();
         loop {
             if let Some(node) = list::back(moving) {
@@ -95,8 +98,8 @@ impl Far {
     }
 
     #[inline(always)]
-    pub fn is_ripe(&self, limit: u64) -> bool {
-        self.floor() | (SPAN - 1) < limit
+    pub fn is_ripe(&self, limit: Msec) -> bool {
+        before(self.floor() | (SPAN - 1), limit)
     }
 
     /// Every list, such that timers with equal deadlines come in arming order.
@@ -105,7 +108,7 @@ impl Far {
     }
 
     fn lowest_index(&'static self) -> Option<usize> {
-        let (mut floor, mut lowest) = (NEVER, None);
+        let (mut floor, mut lowest) = (self.never.get(), None);
         for (word, used) in self.used.iter().enumerate() {
             let mut bits = used.get();
             while bits != 0 {
@@ -113,7 +116,7 @@ impl Far {
                 bits &= bits - 1;
                 if self.lists[index].queue().is_empty() {
                     self.retire(index);
-                } else if self.floors[index].get() < floor {
+                } else if before(self.floors[index].get(), floor) {
                     (floor, lowest) = (self.floors[index].get(), Some(index));
                 }
             }
@@ -122,17 +125,20 @@ impl Far {
         lowest
     }
 
-    fn lower(&self, index: usize, tick: u64) {
+    fn lower(&self, index: usize, key: Msec) {
         let used = &self.used[index / 64];
         used.set(used.get() | 1 << (index % 64));
-        self.floors[index].set(self.floors[index].get().min(tick));
-        self.floor.set(self.floor().min(tick));
+        for floor in [&self.floors[index], &self.floor] {
+            if before(key, floor.get()) {
+                floor.set(key);
+            }
+        }
     }
 
     fn retire(&self, index: usize) {
         let used = &self.used[index / 64];
         used.set(used.get() & !(1 << (index % 64)));
-        self.floors[index].set(NEVER);
+        self.floors[index].set(self.never.get());
     }
 }
 
@@ -142,8 +148,8 @@ mod tests {
 
     #[test]
     fn buckets_change_at_span_boundaries_and_come_round() {
-        let lap = SPAN * BUCKETS as u64;
-        let ticks = [0, SPAN - 1, SPAN, lap - 1, lap, 7 * lap + SPAN];
-        assert_eq!(ticks.map(bucket_of), [0, 0, 1, BUCKETS - 1, 0, 1]);
+        let lap = SPAN * BUCKETS;
+        let keys = [0, SPAN - 1, SPAN, lap - 1, lap, 7 * lap + SPAN, Msec::MAX];
+        assert_eq!(keys.map(bucket_of), [0, 0, 1, BUCKETS - 1, 0, 1, BUCKETS - 1]);
     }
 }

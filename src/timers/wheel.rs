@@ -11,7 +11,7 @@
 
 use std::cell::Cell;
 
-use super::far::{self, Far, NEVER};
+use super::far::{self, Far};
 use super::gates::Pair;
 use super::list;
 use crate::nginx::{DEBUG, Msec, Node, Queue, QueueHead, before};
@@ -27,10 +27,8 @@ const SLICE: usize = 256;
 /// Slots whose lists are walked together ahead of expiry, and how far from each end.
 const WARM_SLOTS: usize = 16;
 const WARM_DEPTH: usize = 16;
-/// How far off `first` is put when the wheel is empty.
-const NOTHING: Msec = 1 << 60;
 
-const _: () = assert!(NEAR % GROUP == 0 && NEAR - far::SPAN as usize - LEAD > 75_000);
+const _: () = assert!(NEAR % GROUP == 0 && NEAR - far::SPAN - LEAD > 75_000);
 
 /// The slot for a position in the first two laps of the ring.
 #[inline(always)]
@@ -46,8 +44,6 @@ pub struct Wheel {
     first: Cell<Msec>,
     /// How much of the near level lies from `first` on and, if any does, the slot of `first`.
     from_first: Pair,
-    /// The time of tick 0.
-    origin: Cell<Msec>,
     wake: Cell<Msec>,
     witness: Cell<Option<Queue>>,
     /// Slots before this time have been prefetched.
@@ -67,7 +63,6 @@ impl Wheel {
             lap: Cell::new(0),
             from_first: Pair::new(),
             first: Cell::new(0),
-            origin: Cell::new(0),
             wake: Cell::new(0),
             witness: Cell::new(None),
             warmed: Cell::new(0),
@@ -81,11 +76,11 @@ impl Wheel {
     pub fn reset(&'static self, now: Msec) {
         self.near.0.iter().for_each(|head| head.queue().reset());
         self.marks.iter().for_each(|mark| mark.set(false));
-        self.far.reset();
-        for time in [&self.cursor, &self.lap, &self.origin, &self.warmed] {
+        self.far.reset(now);
+        for time in [&self.cursor, &self.lap, &self.warmed] {
             time.set(now);
         }
-        self.set_first(now.wrapping_add(NOTHING));
+        self.set_first(self.far.floor());
     }
 
     /// The earliest key that the wheel accepts.
@@ -107,7 +102,7 @@ impl Wheel {
             return true;
         }
         // That leaves the caller any key before `first`, and any decades after it.
-        let list = self.far.covering(self.tick(key)).filter(|_| past_first >> 40 == 0);
+        let list = self.far.covering(key).filter(|_| past_first >> 40 == 0);
         list.map(|list| list.push_back(node.link())).is_some()
     }
 
@@ -151,7 +146,7 @@ impl Wheel {
 
     /// When the wheel next needs attention: the earliest deadline, or `LEAD` before a far one.
     pub fn wake(&'static self) -> Option<Msec> {
-        let far = self.far.lowest().map(|list| (self.far_floor().wrapping_sub(LEAD), list));
+        let far = self.far.lowest().map(|list| (self.far.floor().wrapping_sub(LEAD), list));
         let near = self.tighten_first().map(|slot| (self.first.get(), slot));
         let (wake, witness) = match (near, far) {
             (Some(near), Some(far)) if before(far.0, near.0) => far,
@@ -185,7 +180,7 @@ impl Wheel {
         if now == self.cursor.get() {
             return None;
         }
-        if now != next || self.far.floor() <= self.tick(now) {
+        if now != next || !before(now, self.far.floor()) {
             return self.leap(now);
         }
         self.step_to(now);
@@ -218,7 +213,7 @@ impl Wheel {
     /// floor comes no later.
     fn tighten_first(&'static self) -> Option<Queue> {
         let cursor = self.cursor.get();
-        let to_far = self.far_floor().wrapping_sub(cursor);
+        let to_far = self.far.floor().wrapping_sub(cursor);
         let found = self.scan(self.first.get().wrapping_sub(cursor), to_far.min(NEAR));
         self.set_first(cursor.wrapping_add(found.unwrap_or(to_far)));
         found.map(|distance| self.slot(distance))
@@ -298,7 +293,7 @@ impl Wheel {
         if key.wrapping_sub(self.cursor.get()) < NEAR {
             self.mark(self.index_of(key))
         } else {
-            self.far.cover(self.tick(key))
+            self.far.cover(key)
         }
     }
 
@@ -344,22 +339,10 @@ impl Wheel {
         self.from_first.set(room as u32, self.index_of(self.first.get()).min(NEAR - 1) as u32);
     }
 
+    /// The first time beyond the near level.
     #[inline(always)]
-    fn tick(&self, time: Msec) -> u64 {
-        time.wrapping_sub(self.origin.get()) as u64
-    }
-
-    /// The first tick beyond the near level.
-    #[inline(always)]
-    fn near_limit(&self) -> u64 {
-        self.tick(self.cursor.get()) + NEAR as u64
-    }
-
-    fn far_floor(&self) -> Msec {
-        match self.far.floor() {
-            NEVER => self.cursor.get().wrapping_add(NOTHING),
-            tick => self.origin.get().wrapping_add(tick as Msec),
-        }
+    fn near_limit(&self) -> Msec {
+        self.cursor.get().wrapping_add(NEAR)
     }
 }
 
