@@ -69,6 +69,15 @@ fn extreme_delays_disturb_no_other_timer() {
 }
 
 #[test]
+fn a_huge_delay_is_cut_on_an_empty_wheel_too() {
+    for power in 49..63 {
+        let _sim = Sim::start(Config::PROMPT);
+        let ev = Ev::new(|_| {}).arm((1 << power) + 3_600_000);
+        assert_eq!(ev.get().timer.key, kernel::now() + (1 << 48), "2^{power}");
+    }
+}
+
+#[test]
 fn a_wait_beyond_an_int_is_cut_to_one() {
     let _sim = Sim::start(Config::PROMPT);
     Ev::new(|_| {}).arm((1 << 32) + 2005);

@@ -21,14 +21,14 @@ impl ClientNumber {
         ClientNumber(log.wrapping_byte_add(offset_of!(ngx_log_t, connection)).cast())
     }
 
-    /// The number, if it is among this pool's small allocations, as nginx's logs are.
+    /// The number, if it is in this pool.
     #[inline(always)]
     pub fn read_in(self, pool: Pool) -> Option<u64> {
         let start = self.0.addr();
         let is_inside =
-            |block: Range<usize>| block.contains(&start) && block.end - start >= size_of::<u64>();
-        // SAFETY: a pool's blocks are live, and the whole word is inside one.
-        pool.blocks().any(is_inside).then(|| unsafe { self.0.read_unaligned() })
+            |range: Range<usize>| range.contains(&start) && range.end - start >= size_of::<u64>();
+        // SAFETY: a pool's memory is live, and the whole word is inside it.
+        pool.ranges().any(is_inside).then(|| unsafe { self.0.read_unaligned() })
     }
 
     /// The number, if its memory can be read. The kernel makes the copy, since it answers a bad

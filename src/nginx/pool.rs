@@ -21,18 +21,14 @@ impl Pool {
         pool.map_or(std::ptr::null_mut(), |pool| pool.0)
     }
 
-    /// The addresses of its blocks, which hold its small allocations.
-    #[inline(always)]
-    pub(super) fn blocks(self) -> impl Iterator<Item = Range<usize>> {
-        // SAFETY: a live pool's blocks are live. Each has `d`; only the first has the rest.
-        let next = |block: &*mut ngx_pool_t| Some(unsafe { (**block).d.next });
-        successors(Some(self.0), move |block| next(block).filter(|b| !b.is_null()))
-            // SAFETY: as above.
-            .map(|block| block.addr()..unsafe { (*block).d.end }.addr())
-    }
-
     /// The addresses of its blocks and of its large allocations.
     pub fn ranges(self) -> impl Iterator<Item = Range<usize>> {
+        // SAFETY: a live pool's blocks are live. Each has `d`; only the first has the rest.
+        let next = |block: &*mut ngx_pool_t| Some(unsafe { (**block).d.next });
+        let blocks = successors(Some(self.0), move |block| next(block).filter(|b| !b.is_null()))
+            // SAFETY: as above.
+            .map(|block| block.addr()..unsafe { (*block).d.end }.addr());
+
         // SAFETY: the list of large allocations lives in the pool's blocks.
         let first = unsafe { (*self.0).large.as_ref() };
         // SAFETY: as above.
@@ -41,6 +37,6 @@ impl Pool {
             let size = unsafe { libc::malloc_usable_size(large.alloc) };
             large.alloc.addr()..large.alloc.addr() + size
         });
-        self.blocks().chain(large)
+        blocks.chain(large)
     }
 }

@@ -15,7 +15,7 @@ const BUCKETS: usize = 1024;
 const MOVING: usize = BUCKETS;
 pub const LISTS: usize = BUCKETS + 1;
 /// Further off than the clock will get, yet near enough to compare with it.
-const NEVER: Msec = 1 << 60;
+pub const NEVER: Msec = 1 << 60;
 
 fn bucket_of(key: Msec) -> usize {
     key / SPAN % BUCKETS

@@ -27,6 +27,9 @@ const SLICE: usize = 256;
 /// Slots whose lists are walked together ahead of expiry, and how far from each end.
 const WARM_SLOTS: usize = 16;
 const WARM_DEPTH: usize = 16;
+/// How far off `first` is put when the wheel is empty. It is well short of an empty far bucket's
+/// floor, so that no key is close after both.
+const NOTHING: Msec = far::NEVER / 2;
 
 const _: () = assert!(NEAR % GROUP == 0 && NEAR - far::SPAN - LEAD > 75_000);
 
@@ -80,7 +83,7 @@ impl Wheel {
         for time in [&self.cursor, &self.lap, &self.warmed] {
             time.set(now);
         }
-        self.set_first(self.far.floor());
+        self.set_first(now.wrapping_add(NOTHING));
     }
 
     /// The earliest key that the wheel accepts.
@@ -213,7 +216,7 @@ impl Wheel {
     /// floor comes no later.
     fn tighten_first(&'static self) -> Option<Queue> {
         let cursor = self.cursor.get();
-        let to_far = self.far.floor().wrapping_sub(cursor);
+        let to_far = self.far.floor().wrapping_sub(cursor).min(NOTHING);
         let found = self.scan(self.first.get().wrapping_sub(cursor), to_far.min(NEAR));
         self.set_first(cursor.wrapping_add(found.unwrap_or(to_far)));
         found.map(|distance| self.slot(distance))

@@ -135,11 +135,15 @@ def test_a_stall_names_its_handler_and_its_client(nginx, upstream, h2_listen, ca
 
 
 @native
-def test_a_stall_names_a_client_whose_connection_the_handler_closed(nginx):
+@pytest.mark.parametrize("pool", [512, 112], ids=["log in a block", "log on its own"])
+def test_a_stall_names_a_client_whose_connection_the_handler_closed(nginx, pool):
     scribble = "GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.perturb=165"
-    server = nginx(wrapper=["env", scribble], server="location /c { keepalive_timeout 0; return 200 $connection; }")
+    server = nginx(
+        wrapper=["env", scribble],
+        server=f"connection_pool_size {pool}; location /c {{ keepalive_timeout 0; return 200 $connection; }}",
+    )
     number = server.get("/c?block=150")
-    assert server.logged(STALL)[7] == f", connection: *{number}"
+    assert server.logged(rf"stalled .*, connection: \*{number}\n")
 
 
 def test_a_stripped_handler_is_given_by_object_and_offset(nginx):
