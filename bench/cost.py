@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import load
-from harness import Nginx, receive
+from harness import Nginx, cpu_seconds, receive
 from results import Case, Row
 
 TABLE = "Worker CPU per keep-alive request, µs"
 
 
-def cpu_and_requests(server: Nginx, worker: int) -> tuple[int, int]:
+def cpu_and_requests(server: Nginx, worker: int) -> tuple[float, int]:
     status = server.get("/stub")
-    return int(Path(f"/proc/{worker}/schedstat").read_text().split()[0]), int(status.splitlines()[2].split()[2])
+    return cpu_seconds(worker), int(status.splitlines()[2].split()[2])
 
 
 def cpu_per_request(connections: int, repeats: int) -> list[Row]:
@@ -37,7 +37,7 @@ def cpu_per_request(connections: int, repeats: int) -> list[Row]:
             time.sleep(1.5)
             for name, server_and_worker in servers.items():
                 cpu, requests = cpu_and_requests(*server_and_worker)
-                row.add(name, (cpu - before[name][0]) / (requests - before[name][1]) / 1000)
+                row.add(name, (cpu - before[name][0]) / (requests - before[name][1]) * 1e6)
     row.ratio("evcore / stock", ["evcore"], "stock")
     return [row]
 

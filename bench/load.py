@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import Nginx, scratch
+from harness import Nginx, descriptors, scratch
 from results import LOAD_CORE, WORKER_CORE
 
 FLAVOURS = {"stock": "stock", "patched": "evcore"}
@@ -88,8 +88,8 @@ def udp_flood(port: int) -> Generator:
 
 def accepted(server: Nginx, count: int) -> None:
     """Waits until the worker holds this many connections; one that is saturated accepts slowly."""
-    descriptors, end = Path(f"/proc/{server.workers()[0]}/fd"), time.monotonic() + 10
-    while len(list(descriptors.iterdir())) < count and time.monotonic() < end:
+    pid, end = server.workers()[0], time.monotonic() + 10
+    while descriptors(pid) < count and time.monotonic() < end:
         time.sleep(0.05)
 
 

@@ -137,6 +137,14 @@ def is_running(pid: int) -> bool:
     return state(pid) not in "ZX"
 
 
+def cpu_seconds(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+def descriptors(pid: int) -> int:
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
 def children(pid: int) -> list[int]:
     found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True).stdout
     return [int(child) for child in found.split()]
@@ -298,10 +306,10 @@ class Nginx:
             raise RuntimeError(f"{path} gave {status}")
         return body
 
-    def block(self, msec: int) -> socket.socket:
+    def block(self, msec: int, on: socket.socket | None = None) -> socket.socket:
         """Returns as soon as a worker has begun to block."""
         count = self.log.count("probe: blocking")
-        connection = self.send(f"/ok?block={msec}")
+        connection = self.send(f"/ok?block={msec}", on)
         wait_for(lambda: self.log.count("probe: blocking") > count, "the worker to block")
         return connection
 

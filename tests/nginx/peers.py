@@ -1,8 +1,10 @@
 """The other ends of nginx's connections, each driven step by step by its test."""
 
+import dataclasses
 import socket
 import ssl
 import time
+from unittest import mock
 
 import h2.connection
 import h2.events
@@ -12,6 +14,7 @@ from aioquic.quic.configuration import QuicConfiguration
 from aioquic.quic.connection import QuicConnection
 from aioquic.quic.events import ConnectionTerminated, StreamReset
 from aioquic.quic.logger import QuicLogger
+from aioquic.quic.packet import push_quic_transport_parameters
 
 from harness import PATIENCE, free_port
 
@@ -90,12 +93,18 @@ class Http2:
 class Http3:
     """It retransmits nothing, so what a test sends once is all that nginx gets."""
 
-    def __init__(self, port):
+    def __init__(self, port, max_ack_delay=25):
         self.address, self.socket = ("127.0.0.1", port), udp_socket()
         configuration = QuicConfiguration(alpn_protocols=["h3"], verify_mode=ssl.CERT_NONE, server_name="localhost")
         self.logger = configuration.quic_logger = QuicLogger()
         self.quic = QuicConnection(configuration=configuration)
-        self.quic.connect(self.address, time.monotonic())
+
+        # aioquic has no setting for it.
+        def push_parameters(buffer, parameters):
+            push_quic_transport_parameters(buffer, dataclasses.replace(parameters, max_ack_delay=max_ack_delay))
+
+        with mock.patch("aioquic.quic.connection.push_quic_transport_parameters", push_parameters):
+            self.quic.connect(self.address, time.monotonic())
         self.quic._loss._pacer.next_send_time = lambda now: None
         self.h3 = H3Connection(self.quic)
         self.response = None

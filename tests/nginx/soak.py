@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import LUA_MODULES, Nginx, binary, free_port, is_running, probe, receive, wait_for
+from harness import LUA_MODULES, Nginx, binary, descriptors, free_port, is_running, probe, receive, wait_for
 from peers import Http2
 
 WORKERS = 3
@@ -175,10 +175,24 @@ class Soak:
                 for _ in range(300):
                     stack.enter_context(socket.create_connection(("127.0.0.1", self.server.port)))
                 time.sleep(0.5)
+        # On any nginx, a worker with no descriptor for a new sibling's channel never hears "quit".
+        self.server.get("/ok")
+        wait_for(lambda: max(map(descriptors, self.settled_workers())) < 48, "descriptors to spare")
         self.server.reload(descriptors=None)
 
     def settled_workers(self) -> list[int]:
         return wait_for(lambda: pids if len(pids := self.server.workers()) == WORKERS else None, "the workers")
+
+    def fired(self) -> Counter[str]:
+        """How often each Lua timer has fired, once the last have had their time."""
+
+        def read() -> Counter[str]:
+            return Counter((self.server.directory / "fired").read_text().split())
+
+        time.sleep(0.2)
+        with contextlib.suppress(TimeoutError):
+            wait_for(lambda: read().keys() >= set(self.timers_owed), seconds=3)
+        return read()
 
     def run(self, seconds: float, reloads: int) -> list[str]:
         """Returns the faults that need no comparison."""
@@ -198,8 +212,8 @@ class Soak:
             for name, trouble in itertools.cycle(troubles.items()):
                 with self.load(name):
                     trouble()
-                # Lua's last timers fire, and one idle worker sleeps with the accept mutex.
-                time.sleep(0.2)
+                # Meanwhile one idle worker falls asleep with the accept mutex.
+                self.fired()
                 if name == "kill":
                     self.kill_all()
                 self.settled_workers()
@@ -207,9 +221,7 @@ class Soak:
                     break
             with self.load("recovered"):
                 time.sleep(1)
-            time.sleep(0.2)
-            fired = Counter((self.server.directory / "fired").read_text().split())
-            log = self.server.log
+            fired, log = self.fired(), self.server.log
 
         print(f"{self.flavour}: served {dict(self.served)}\n  failed {dict(+self.failed)}")
         print(f"  {len(fired)} Lua timers fired; memory grew by {self.growth} KiB", flush=True)

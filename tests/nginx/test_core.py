@@ -50,13 +50,15 @@ def test_timeouts_limits_and_a_prebuilt_modules_sleep(nginx, upstream, mode):
             location /limited {{ limit_req zone=z burst=9; empty_gif; }}""",
         **mode,
     )
+    # timer_resolution's clock is as old as the process until its first step.
+    server.get("/probe/sleep?ms=1")
     start = time.monotonic()
     idle, silent, sleeper = (server.send(path) for path in ("/ok", "/proxy", "/probe/sleep?ms=300"))
     limited = [server.send("/limited") for _ in range(4)]
 
     def is_after(seconds):
-        # timer_resolution's clock may be a step old.
-        return time.monotonic() - start >= seconds - 0.06
+        # And then it may be a step old, or two if the alarm is late.
+        return time.monotonic() - start >= seconds - 0.11
 
     assert receive(idle)[0] == 200
     assert receive(sleeper)[1].startswith("timeout") and is_after(0.3)
@@ -189,7 +191,9 @@ def test_a_wrong_directive_fails_the_configuration_test(pieces, message):
 def test_both_modes_change_on_reload(nginx):
     server = nginx()
     for scheduling, timers in [("stock", "rbtree"), ("prompt", "wheel")]:
+        (old,) = server.workers()
         server.reload(events=f"evcore_scheduling {scheduling}; evcore_timers {timers};")
+        wait_for(lambda: old not in server.workers(), "the old worker to go")
         active = json.loads(server.get("/json"))["slots"][0]["active"]
         assert (active["scheduling"], active["timers"]) == (scheduling, timers)
 

@@ -83,7 +83,7 @@ def test_luas_sleeps_end_ahead_of_a_queue_of_requests(lua, saturate):
     assert 0 < int(server.get("/lua")) < 20 * 400 / 2
 
 
-@pytest.mark.parametrize("guard", ["ngx.sleep(0.3) return 'timeout'", "return select(2, done:wait(0.3)) or 'answer'"])
+@pytest.mark.parametrize("guard", ["ngx.sleep(1) return 'timeout'", "return select(2, done:wait(1)) or 'answer'"])
 def test_neither_a_sleep_nor_a_semaphore_beats_a_reply_that_came_in_time(lua, upstream, saturate, guard):
     server = lua(
         f"""
@@ -101,10 +101,9 @@ def test_neither_a_sleep_nor_a_semaphore_beats_a_reply_that_came_in_time(lua, up
     blocker = server.send("/ok")
     receive(blocker)
     saturate(server)
-    for _ in range(5):
+    for _ in range(3):
         client, peer = server.send("/lua"), upstream.accept()
-        server.send("/ok?block=400", blocker)
-        time.sleep(0.1)
+        server.block(1200, blocker)
         peer.sendall(b"in time\n")
         assert receive(client)[1] == "answer\n"
         receive(blocker)
@@ -147,15 +146,15 @@ def test_rtmp_pings(nginx):
     port = free_port()
     server = nginx(
         modules=[DEBIAN_MODULES / "ngx_rtmp_module.so"],
-        main=f"rtmp {{ access_log off; server {{ listen 127.0.0.1:{port}; ping 400ms; ping_timeout 400ms; }} }}",
+        main=f"rtmp {{ access_log off; server {{ listen 127.0.0.1:{port}; ping 1s; ping_timeout 1s; }} }}",
     )
     client = server.connect(port)
     client.sendall(b"\3" + bytes(1536))
     handshake = client.makefile("rb").read(1 + 2 * 1536)
-    client.sendall(handshake[1:1537])
     start = time.monotonic()
+    client.sendall(handshake[1:1537])
     for message in (client.recv(64) for _ in range(2)):
         # A user control message, of the type PingRequest.
         assert message[7] == 4 and message[12:14] == b"\0\6"
         client.sendall(message[:13] + b"\7" + message[14:])
-    assert time.monotonic() - start >= 0.79
+    assert time.monotonic() - start >= 1.7

@@ -81,15 +81,12 @@ def test_a_prebuilt_modules_private_timer(nginx, upstream, flavour):
 
 
 def test_a_worker_that_is_stopped_and_continued(nginx, upstream, flavour):
-    server = nginx(flavour, server=proxy(upstream, "500ms"))
-    client, peer = server.send("/p"), upstream.accept()
-    time.sleep(0.1)
+    server = nginx(flavour, server=proxy(upstream, "1s"))
     (worker,) = server.workers()
-    os.kill(worker, signal.SIGSTOP)
-    time.sleep(0.05)
-    peer.sendall(REPLY)
-    time.sleep(0.7)
-    os.kill(worker, signal.SIGCONT)
+    client, peer = server.send("/p"), upstream.accept()
+    with stopped(worker):
+        peer.sendall(REPLY)
+        time.sleep(1.1)
     assert receive(client)[0] == (200 if flavour == "patched" else 504)
 
 
@@ -104,13 +101,12 @@ def test_a_worker_that_is_stopped_and_continued(nginx, upstream, flavour):
 )
 def test_an_answer_that_waits_in_the_posted_queue(nginx, upstream, flavour, pieces):
     """Stock fires timers before it looks at the events that these modes post."""
-    server = nginx(flavour, server=proxy(upstream, "600ms"), **pieces)
+    server = nginx(flavour, server=proxy(upstream, "1s"), **pieces)
     with one_worker_left(server):
         other = server.send("/ok")
         receive(other)
         client, peer = server.send("/p"), upstream.accept()
-        server.send("/ok?block=900", other)
-        server.logged("probe: blocking")
+        server.block(1200, other)
         peer.sendall(REPLY)
         assert receive(client)[0] == (200 if flavour == "patched" else 504)
 
@@ -124,19 +120,20 @@ def one_worker_left(server):
         return
     with server.send("/ok?stop=1"):
         (bystander,) = wait_for(lambda: [pid for pid in server.workers() if state(pid) == "T"], "a worker to stop")
-        with stopped([bystander]):
+        with stopped(bystander):
             yield
 
 
 @contextlib.contextmanager
-def stopped(pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
+def stopped(worker):
+    """Stops a worker while it sleeps in its poll, unless it has stopped itself."""
+    wait_for(lambda: state(worker) in "ST", "the worker to sleep")
+    os.kill(worker, signal.SIGSTOP)
     try:
+        wait_for(lambda: state(worker) == "T", "the worker to stop")
         yield
     finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
+        os.kill(worker, signal.SIGCONT)
 
 
 def test_a_keep_alive_request_that_came_before_the_timeout(nginx, flavour):
@@ -205,18 +202,19 @@ def test_an_http3_body_behind_other_datagrams(body_server, flavour):
 def test_quic_does_not_probe_for_an_acknowledgement_that_it_has(nginx, flavour):
     port = free_port()
     server = nginx(flavour, http=f"server {{ listen 127.0.0.1:{port} quic; {tls()} return 200 ok; }}")
-    client = Http3(port)
-    # The probe is due some 30 ms after the response, so the worker is stopped by hand at once.
+    (worker,) = server.workers()
+    # The probe is due this long after the response, and a few round trips more.
+    client = Http3(port, max_ack_delay=1000)
     client.request("/")
     while client.response is None:
         assert client.receive(5)
-    with stopped(server.workers()):
+    with stopped(worker):
         while client.receive(0.05):
             pass
         for _ in range(20):
             client.socket.sendto(b"junk", client.address)
         client.flush(ack_now=True)
-        time.sleep(0.5)
+        time.sleep(2.5)
     pings = client.pings()
     while client.exchange(0.3):
         pass

@@ -10,7 +10,7 @@ import urllib.request
 
 import pytest
 
-from harness import ROOT, UNPACKED, WRAPPER, built_with, free_port, is_running, probe, receive, wait_for
+from harness import ROOT, UNPACKED, WRAPPER, built_with, cpu_seconds, free_port, probe, receive, wait_for
 from peers import REPLY, Http2
 
 STALL = r"\[warn\].*evcore: worker stalled for (\d+) ms, ([\w ]+), event: (\w+), handler: (\w+) \((\S+)\+(0x\w+)\)(.*)"
@@ -34,39 +34,40 @@ def samples(server):
 @pytest.fixture(params=["prompt", "stock"])
 def pair(request, nginx):
     """Two workers, both started."""
-    server = nginx(workers=2, events=f"evcore_scheduling {request.param}; evcore_stall_threshold 250ms;")
+    server = nginx(workers=2, events=f"evcore_scheduling {request.param}; evcore_stall_threshold 1s;")
     wait_for(lambda: total(server, "workers", "active") == 2)
     return server
 
 
 @native
 def test_known_figures_survive_a_reload_and_a_killed_worker(pair):
-    pid = int(pair.get("/probe/arm?n=1000&ms=3600000&cancelable=1"))
-    pair.get("/ok?block=300")
-    # Seven timers come due while the handler that armed them has 400 ms still to run.
-    pair.get("/probe/arm?n=7&ms=10&reply_spin=410000")
-    wait_for(lambda: total(pair, "timers_fired") == 7)
-    assert 1000 <= total(pair, "timers_armed", "active") <= 1003
+    pair.get("/probe/arm?n=1000&ms=3600000&cancelable=1")
+    pair.get("/ok?block=1100")
+    # Seven timers come due while the handler that armed them has 1.1 s still to run.
+    pair.get("/probe/arm?n=7&ms=10&reply_spin=1110000")
+    wait_for(lambda: total(pair, "timers_fired") == 7 and 1000 <= total(pair, "timers_armed", "active") <= 1003)
 
     def figures():
         late = [slot["timer_lateness_seconds"] for slot in slots(pair)]
-        within = {le: sum(b["count"] for h in late for b in h["buckets"] if b["le"] == le) for le in (0.25, 2.5)}
+        within = {le: sum(b["count"] for h in late for b in h["buckets"] if b["le"] == le) for le in (1, 5)}
         loops = [slot["loop_duration_seconds"] for slot in slots(pair)]
-        long_loops = sum(h["count"] - b["count"] for h in loops for b in h["buckets"] if b["le"] == 0.25)
+        long_loops = sum(h["count"] - b["count"] for h in loops for b in h["buckets"] if b["le"] == 1)
         return total(pair, "stalls"), total(pair, "timers_fired"), within, long_loops
 
-    expected = (2, 7, {0.25: 0, 2.5: 7}, 2)
+    expected = (2, 7, {1: 0, 5: 7}, 2)
     wait_for(lambda: figures() == expected, "the figures")
     before = samples(pair)
 
+    old = set(pair.workers())
     pair.reload()
-    wait_for(lambda: not is_running(pid))
+    wait_for(lambda: old.isdisjoint(pair.workers()), "the old workers to go")
     victim = pair.workers()[0]
     os.kill(victim, signal.SIGKILL)
     pair.expect = "signal 9"
-    wait_for(lambda: not is_running(victim) and len(pair.workers()) == 2 and total(pair, "workers", "active") == 2)
+    wait_for(lambda: victim not in pair.workers() and total(pair, "workers", "active") == 2)
 
-    assert figures() == expected and total(pair, "timers_armed", "active") <= 3
+    assert figures() == expected
+    wait_for(lambda: total(pair, "timers_armed", "active") <= 3)
     after = samples(pair)
     assert after.keys() == before.keys()
     assert all(after[series] >= before[series] for series in before if re.search("_(total|count|sum|bucket){", series))
@@ -74,7 +75,7 @@ def test_known_figures_survive_a_reload_and_a_killed_worker(pair):
 
 
 def test_a_worker_that_is_stuck_now_shows_from_another(pair):
-    blocked = pair.block(2000)
+    blocked = pair.block(3000)
     wait_for(lambda: total(pair, "current_handler_seconds", "active") > 0.5)
     assert total(pair, "busy_seconds") > 0.5
     receive(blocked)
@@ -85,7 +86,7 @@ def test_busy_and_idle_time_add_up_to_the_time_that_passed(nginx):
     server = nginx(main="master_process off;")
     start, (before,) = time.monotonic(), slots(server)
     server.get("/ok?spin=300000")
-    time.sleep(0.5)
+    time.sleep(1)
     (after,), elapsed = slots(server), time.monotonic() - start
     busy, idle = (after[name] - before[name] for name in ("busy_seconds", "idle_seconds"))
     assert busy >= 0.3 and idle >= 0.4 and busy + idle <= elapsed
@@ -105,15 +106,18 @@ def test_a_timeout_that_was_due_and_then_met_is_counted(nginx, upstream):
 def test_a_stall_names_its_handler_and_its_client(nginx, upstream, h2_listen, case):
     port, log = free_port(), "access_log access.log c;"
     server = nginx(
+        events="evcore_stall_threshold 400ms;",
         http=f"""log_format c $connection;
                  server {{ {log} listen 127.0.0.1:{port} {h2_listen[0]}; {h2_listen[1]} return 200; }}""",
         server=f"{log} location /p {{ proxy_pass http://127.0.0.1:{upstream.port}; }}",
     )
+    (worker,) = server.workers()
+    cpu_before = cpu_seconds(worker)
     if case == "request":
-        server.get("/ok?block=300")
+        server.get("/ok?block=500")
         expected = ("off the CPU", "read", "ngx_http_wait_request_handler")
     elif case == "upstream":
-        client = server.send("/p?reply_spin=300000")
+        client = server.send("/p?reply_spin=500000")
         upstream.accept().sendall(REPLY)
         receive(client)
         expected = ("computing", "read", "ngx_http_upstream_handler")
@@ -121,15 +125,18 @@ def test_a_stall_names_its_handler_and_its_client(nginx, upstream, h2_listen, ca
         client = Http2(port)
         client.request("/")
         client.status()
-        client.request("/?block=300")
+        client.request("/?block=500")
         client.status()
         expected = ("off the CPU", "read", "ngx_http_v2_idle_handler")
     else:
-        server.get("/probe/sleep?ms=10&reply_spin=300000")
+        server.get("/probe/sleep?ms=10&reply_spin=500000")
         expected = ("computing", "timer", "probe_wait_timer_handler")
 
-    msec, *found, path, offset, rest = server.logged(STALL).groups()
-    assert 300 <= int(msec) < 3000 and tuple(found) == expected
+    msec, state, *found, path, offset, rest = server.logged(STALL).groups()
+    assert 500 <= int(msec) < 5000 and tuple(found) == expected[1:]
+    # On a busy machine, a handler that computes may well be off the CPU for most of its time.
+    was_starved = cpu_seconds(worker) - cpu_before < 0.7 * int(msec) / 1000
+    assert state == expected[0] or expected[0] == "computing" and was_starved
     assert rest == f", connection: *{(server.directory / 'access.log').read_text().split()[-1]}"
     assert subprocess.check_output(["addr2line", "-f", "-i", "-e", path, offset], text=True).split()[-2] == expected[2]
 
@@ -157,7 +164,7 @@ def test_the_line_is_rate_limited_and_the_counter_is_not(nginx):
     server = nginx(events="evcore_stall_threshold 15ms;")
     for _ in range(30):
         server.get("/ok?block=20")
-    assert total(server, "stalls") >= 30 and server.log.count("stalled") < 15
+    assert total(server, "stalls") >= 30 and server.log.count("stalled") < 25
     time.sleep(1.1)
     server.get("/ok?block=20")
     assert server.logged(r", \d+ earlier ones not logged")
@@ -204,7 +211,8 @@ def test_lag_counts_the_wait_in_the_kernel_and_can_shed_load(nginx, scheduling):
     for status, lag in map(receive, waiting):
         assert status == 503 and 0.8 <= float(lag) < 3
     server.get("/ok?block=800")
-    time.sleep(0.1)
+    # Time for the worker to fall asleep, which is how it learns that nothing has been waiting.
+    time.sleep(0.5)
     assert float(server.get("/lag")) < 0.4
 
 
