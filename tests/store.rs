@@ -127,6 +127,16 @@ fn nothing_allocates() {
 }
 
 #[test]
+fn a_timer_armed_in_the_past_stays_behind_an_equal_one_in_the_tree() {
+    let _sim = Sim::start(Config::PROMPT);
+    let overdue = Ev::new(|_| {}).arm(7);
+    kernel::jump(8);
+    let past = Ev::new(|_| {}).arm(1usize.wrapping_neg());
+    use_rbtree();
+    assert_eq!(walk_tree(), [overdue, past]);
+}
+
+#[test]
 fn the_move_to_tree_form_takes_timers_from_every_level() {
     let _sim = Sim::start(Config::PROMPT);
     let events = [0, 1, 60_000, HOUR, 1000 * HOUR].map(|delay| Ev::new(|_| {}).arm(delay));

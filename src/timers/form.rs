@@ -69,9 +69,7 @@ impl Timers {
         self.wheel.reset(now);
         self.set_time(now);
         for node in self.tree.iter().filter(|node| !before(node.key(), now)) {
-            let key = node.key();
-            self.tree.remove(node);
-            node.set_key(key);
+            self.tree.take_out(node);
             self.place(node, false);
         }
     }
@@ -107,6 +105,11 @@ impl Timers {
     fn spill(&'static self) {
         self.audit();
         self.wheel.forget_wake();
+        // These were armed in the past, and so after any listed timer with the same deadline.
+        for node in self.tree.iter() {
+            self.tree.take_out(node);
+            self.waiting(Kind::Immediate).push_back(node.link());
+        }
         for list in self.lists() {
             for node in list.iter().map(Node::from_link) {
                 kind::set_immediate(node, list == self.waiting(Kind::Immediate));

@@ -59,6 +59,13 @@ impl Tree {
         self.nodes.delete(node);
     }
 
+    /// Removes a timer that stays armed: nginx's delete would clear its key.
+    pub fn take_out(&self, node: Node) {
+        let key = node.key();
+        self.remove(node);
+        node.set_key(key);
+    }
+
     /// The earliest timer of a kind that is due at `time`.
     ///
     /// `Timeout` stands for any kind. Its horizon is the most cautious, so that is safe, and it
