@@ -66,7 +66,7 @@ impl Timers {
     /// Before cancelling: false, with the reason logged, if the timer is not in the store.
     pub(super) fn check_armed(&'static self, event: Event) -> bool {
         let node = event.timer();
-        let Some(entry) = LEDGER.borrow_mut().get(event) else {
+        let Some(entry) = LEDGER.borrow().get(event) else {
             report(
                 if node.has_links() && !self.has_orphans.get() {
                     Mistake::Copied
@@ -86,9 +86,8 @@ impl Timers {
 
     /// Before firing `next`: false if there was damage, so that the store has been rebuilt.
     pub(super) fn check_store(&'static self, next: Option<Node>) -> bool {
-        let is_whole = |node: Node| {
-            LEDGER.borrow_mut().get(node.event()).is_some_and(|e| e.damage().is_none())
-        };
+        let is_whole =
+            |node: Node| LEDGER.borrow().get(node.event()).is_some_and(|e| e.damage().is_none());
         let sound = !list::take_damage() && next.is_none_or(is_whole);
         if !sound {
             self.rebuild();

@@ -64,9 +64,8 @@ impl Ledger {
         *self.places.cell(event.address()) = NonZeroU32::new(place as u32 + 1);
     }
 
-    pub fn get(&mut self, event: Event) -> Option<Entry> {
-        let place = (*self.places.cell(event.address()))?;
-        Some(self.entries[index(place)]).filter(|entry| entry.event == event)
+    pub fn get(&self, event: Event) -> Option<Entry> {
+        self.first_in(event.address()..event.address() + 1)
     }
 
     /// Removes the entry of this event, or of one that overlaps it, if it passes the test.
