@@ -85,10 +85,9 @@ def tls() -> str:
     return f"ssl_certificate {certificate}; ssl_certificate_key {key}; ssl_protocols TLSv1.2 TLSv1.3;"
 
 
-def tls_client(connection: socket.socket) -> socket.socket:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context.wrap_socket(connection)
+TLS_CLIENT = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+TLS_CLIENT.check_hostname, TLS_CLIENT.verify_mode = False, ssl.CERT_NONE
+tls_client = TLS_CLIENT.wrap_socket
 
 
 def own_ports() -> Iterator[int]:
