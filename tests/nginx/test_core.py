@@ -58,7 +58,7 @@ def test_timeouts_limits_and_a_prebuilt_modules_sleep(nginx, upstream, mode):
 
     def is_after(seconds):
         # And then it may be a step old, or two if the alarm is late.
-        return time.monotonic() - start >= seconds - 0.11
+        return time.monotonic() - start >= seconds - (0.11 if "timer_resolution" in mode.get("main", "") else 0.06)
 
     assert receive(idle)[0] == 200
     assert receive(sleeper)[1].startswith("timeout") and is_after(0.3)

@@ -148,13 +148,12 @@ def test_rtmp_pings(nginx):
         modules=[DEBIAN_MODULES / "ngx_rtmp_module.so"],
         main=f"rtmp {{ access_log off; server {{ listen 127.0.0.1:{port}; ping 1s; ping_timeout 1s; }} }}",
     )
-    client = server.connect(port)
+    start, client = time.monotonic(), server.connect(port)
     client.sendall(b"\3" + bytes(1536))
     handshake = client.makefile("rb").read(1 + 2 * 1536)
-    start = time.monotonic()
     client.sendall(handshake[1:1537])
     for message in (client.recv(64) for _ in range(2)):
         # A user control message, of the type PingRequest.
         assert message[7] == 4 and message[12:14] == b"\0\6"
         client.sendall(message[:13] + b"\7" + message[14:])
-    assert time.monotonic() - start >= 1.7
+    assert time.monotonic() - start >= 1.99

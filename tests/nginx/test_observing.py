@@ -164,7 +164,7 @@ def test_the_line_is_rate_limited_and_the_counter_is_not(nginx):
     server = nginx(events="evcore_stall_threshold 15ms;")
     for _ in range(30):
         server.get("/ok?block=20")
-    assert total(server, "stalls") >= 30 and server.log.count("stalled") < 25
+    assert total(server, "stalls") >= 30 and server.log.count("stalled") < 15
     time.sleep(1.1)
     server.get("/ok?block=20")
     assert server.logged(r", \d+ earlier ones not logged")
