@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from harness import Nginx, built_with
+from harness import ALL_FORMS, FORMS, Nginx, built_with
 from peers import Upstream
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -15,6 +15,19 @@ TROUBLE = r"\[(?:alert|emerg|crit)\].*|\[error\].* evcore: .*|.*Sanitizer.*|.*ru
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(option): only for an nginx configured with the option")
+    config.addinivalue_line("markers", "patched_only: for what only the patched form can do")
+    config.addinivalue_line("markers", "module_only: for what only the module form can do")
+
+
+def pytest_generate_tests(metafunc):
+    """`form` runs a test in each form, and so does `nginx`. `flavour` runs it on stock as well, for a test
+    that shows a fault there and its absence in the product."""
+    only = [form for form in ALL_FORMS if metafunc.definition.get_closest_marker(f"{form}_only")]
+    forms = [form for form in only or FORMS if form in FORMS]
+    names = [name for name in ("flavour", "form") if name in metafunc.fixturenames]
+    if names:
+        flavours = ["stock", *forms] if "flavour" in names else forms
+        metafunc.parametrize(names, [[flavour] * len(names) for flavour in flavours], ids=flavours)
 
 
 def pytest_runtest_setup(item):
@@ -24,11 +37,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def nginx():
+def nginx(form):
     """Starts an nginx, and afterwards fails the test for any trouble in its log that it did not expect."""
     started = []
 
-    def start(flavour="patched", expect=None, **pieces):
+    def start(flavour=form, expect=None, **pieces):
         server = Nginx(flavour, **pieces)
         server.expect = expect
         started.append(server)
@@ -63,12 +76,6 @@ def spawn():
     for process in processes:
         process.terminate()
         process.wait()
-
-
-@pytest.fixture(params=["stock", "patched"])
-def flavour(request):
-    """For a test that shows a fault on stock and its absence when patched."""
-    return request.param
 
 
 @pytest.fixture

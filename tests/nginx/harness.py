@@ -20,7 +20,14 @@ from typing import Any, Self, TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD", ROOT / "build")).resolve()
-# A command such as valgrind, under which the patched nginx runs.
+# The two forms of the product: linked into a patched nginx, and loaded as a module into a stock one.
+# A "flavour" is one of these, or "stock". $FORMS narrows a run to one.
+ALL_FORMS = ["patched", "module"]
+FORMS = os.environ.get("FORMS", "").split() or ALL_FORMS
+if not set(FORMS) <= set(ALL_FORMS):
+    raise SystemExit(f"FORMS takes {' and '.join(ALL_FORMS)}, not {' '.join(FORMS)}")
+MODULE = BUILD / "module/ngx_evcore_module.so"
+# A command such as valgrind, under which both forms run.
 WRAPPER = shlex.split(os.environ.get("NGINX_WRAPPER", ""))
 PATIENCE = 120 if WRAPPER else 20
 # Debian's packages, as scripts/unpack leaves them.
@@ -33,8 +40,13 @@ PORTS_EACH = 500
 T = TypeVar("T")
 
 
+def tree(flavour: str) -> Path:
+    """Where a flavour's binary and headers are."""
+    return BUILD / ("stock" if flavour == "module" else flavour)
+
+
 def binary(flavour: str) -> Path:
-    return BUILD / flavour / "objs/nginx"
+    return tree(flavour) / "objs/nginx"
 
 
 @functools.cache
@@ -48,12 +60,11 @@ def built_with(option: str) -> bool:
 
 def compiler(flavour: str) -> list[str]:
     """The compiler, with the options and include paths of a tree's own build."""
-    tree = BUILD / flavour
-    makefile = (tree / "objs/Makefile").read_text().replace("\\\n", " ")
+    makefile = (tree(flavour) / "objs/Makefile").read_text().replace("\\\n", " ")
     cc, cflags, includes = (
         shlex.split(re.findall(rf"^{name} =(.*)", makefile, re.M)[0]) for name in ("CC", "CFLAGS", "ALL_INCS")
     )
-    return [*cc, *cflags, "-Wall", "-Werror", *(f"-I{tree / path}" for path in includes if path != "-I")]
+    return [*cc, *cflags, "-Wall", "-Werror", *(f"-I{tree(flavour) / path}" for path in includes if path != "-I")]
 
 
 @functools.cache
@@ -73,7 +84,7 @@ def shared_object(flavour: str, *arguments: str | Path) -> Path:
 
 
 def probe(headers: str, *options: str) -> Path:
-    return shared_object(headers, *sorted((ROOT / "tests/nginx/probe").glob("*.c")), *options)
+    return shared_object(tree(headers).name, *sorted((ROOT / "tests/nginx/probe").glob("*.c")), *options)
 
 
 @functools.cache
@@ -150,12 +161,15 @@ def children(pid: int) -> list[int]:
 
 
 class Nginx:
-    """One nginx on loopback, with the probe at /probe/. The keywords are pieces of its configuration."""
+    """One nginx on loopback, with the probe at /probe/. The keywords are pieces of its configuration.
+
+    `load` puts the module form's load_module line "first" or "last" among the others, or with None leaves it out.
+    """
 
     def __init__(self, flavour: str = "patched", *, wrapper: Sequence[str] | None = None, **pieces: Any) -> None:
         self.flavour = flavour
         self.binary = binary(flavour)
-        self.wrapper = list(wrapper) if wrapper is not None else WRAPPER if flavour == "patched" else []
+        self.wrapper = list(wrapper) if wrapper is not None else WRAPPER if flavour != "stock" else []
         self.directory = Path(tempfile.mkdtemp(dir=scratch().name))
         self.directory.chmod(0o777)
         self.port = free_port()
@@ -168,8 +182,10 @@ class Nginx:
         piece = self.pieces.get
         modules = [piece("probe") or probe(self.flavour), *piece("modules", [])]
         if (piece("stream") or piece("mail")) and built_with("--with-stream=dynamic"):
-            modules += [BUILD / self.flavour / f"objs/ngx_{name}_module.so" for name in ("stream", "mail")]
-            modules += (BUILD / self.flavour).glob("objs/ngx_stream_evcore_module.so")
+            modules += [tree(self.flavour) / f"objs/ngx_{name}_module.so" for name in ("stream", "mail")]
+            modules += tree(self.flavour).glob("objs/ngx_stream_evcore_module.so")
+        load = piece("load", "first" if self.flavour == "module" else None)
+        modules = {"first": [MODULE, *modules], "last": [*modules, MODULE], None: modules}[load]
         lua = f'lua_package_path "{UNPACKED}/usr/share/lua/5.1/?.lua;;";' if LUA_MODULES[1] in modules else ""
         status = "location /json { evcore_status json; } location /metrics { evcore_status prometheus; }"
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
@@ -193,7 +209,7 @@ class Nginx:
                     listen 127.0.0.1:{self.port} backlog=10000 {piece("listen", "")};
                     location /probe/ {{ probe; }}
                     location /ok {{ return 200 "ok $pid"; }}
-                    {status if piece("status", self.flavour == "patched") else ""}
+                    {status if piece("status", self.flavour == "patched" or load) else ""}
                     {piece("server", "")}
                 }}
             }}

@@ -37,7 +37,7 @@ def test_an_upstream_that_trickles(nginx, upstream, flavour, method):
     client, peer = server.send("/p"), upstream.accept()
     peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 8\r\n\r\n")
     trickle(peer.sendall)
-    assert (receive(client) == (200, "x" * 8)) == (flavour == "patched")
+    assert (receive(client) == (200, "x" * 8)) == (flavour != "stock")
 
 
 def test_many_upstreams_that_answer_a_blocked_worker(nginx, upstream, flavour):
@@ -48,7 +48,7 @@ def test_many_upstreams_that_answer_a_blocked_worker(nginx, upstream, flavour):
     for peer in peers:
         peer.sendall(REPLY)
     lost = sum(receive(client)[0] != 200 for client in clients)
-    assert lost == 0 if flavour == "patched" else lost >= 400
+    assert lost == 0 if flavour != "stock" else lost >= 400
 
 
 def test_a_kept_alive_upstream_after_a_slow_handler(nginx, upstream, flavour):
@@ -67,7 +67,7 @@ def test_a_kept_alive_upstream_after_a_slow_handler(nginx, upstream, flavour):
     server.get("/ok")
     time.sleep(0.05)
     peer.sendall(REPLY)
-    assert receive(client)[0] == (200 if flavour == "patched" else 504)
+    assert receive(client)[0] == (200 if flavour != "stock" else 504)
 
 
 def test_a_prebuilt_modules_private_timer(nginx, upstream, flavour):
@@ -77,7 +77,7 @@ def test_a_prebuilt_modules_private_timer(nginx, upstream, flavour):
     server.block(1200)
     wake()
     peer.sendall(b"!")
-    assert receive(client)[1].split()[0] == ("answer" if flavour == "patched" else "timeout")
+    assert receive(client)[1].split()[0] == ("answer" if flavour != "stock" else "timeout")
 
 
 def test_a_worker_that_is_stopped_and_continued(nginx, upstream, flavour):
@@ -87,7 +87,7 @@ def test_a_worker_that_is_stopped_and_continued(nginx, upstream, flavour):
     with stopped(worker):
         peer.sendall(REPLY)
         time.sleep(1.1)
-    assert receive(client)[0] == (200 if flavour == "patched" else 504)
+    assert receive(client)[0] == (200 if flavour != "stock" else 504)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_an_answer_that_waits_in_the_posted_queue(nginx, upstream, flavour, piec
         client, peer = server.send("/p"), upstream.accept()
         server.block(1200, other)
         peer.sendall(REPLY)
-        assert receive(client)[0] == (200 if flavour == "patched" else 504)
+        assert receive(client)[0] == (200 if flavour != "stock" else 504)
 
 
 @contextlib.contextmanager
@@ -146,7 +146,7 @@ def test_a_keep_alive_request_that_came_before_the_timeout(nginx, flavour):
     assert receive(server.send("/", client))[0] == 200
     server.block(1200)
     wake()
-    assert receive(server.send("/", client))[0] == (200 if flavour == "patched" else 0)
+    assert receive(server.send("/", client))[0] == (200 if flavour != "stock" else 0)
 
 
 @pytest.fixture
@@ -169,7 +169,7 @@ def test_an_http2_body_that_trickles(body_server, flavour, h2_listen):
     client.request("/", b"POST")
     trickle(client.send)
     client.send(b"", end=True)
-    assert (client.status() == 204) == (flavour == "patched")
+    assert (client.status() == 204) == (flavour != "stock")
 
 
 def test_an_http2_body_that_came_to_a_blocked_worker(body_server, flavour, h2_listen):
@@ -181,7 +181,7 @@ def test_an_http2_body_that_came_to_a_blocked_worker(body_server, flavour, h2_li
     server.block(1200)
     wake()
     client.send(b"body", end=True)
-    assert (client.status() == 204) == (flavour == "patched")
+    assert (client.status() == 204) == (flavour != "stock")
 
 
 @pytest.mark.needs("--with-http_v3_module")
@@ -195,7 +195,7 @@ def test_an_http3_body_behind_other_datagrams(body_server, flavour):
     for _ in range(50):
         client.socket.sendto(b"junk", client.address)
     client.send(b"body", end=True)
-    assert (client.status() == 204) == (flavour == "patched")
+    assert (client.status() == 204) == (flavour != "stock")
 
 
 @pytest.mark.needs("--with-http_v3_module")
@@ -235,9 +235,9 @@ def test_a_name_server_that_answers_a_blocked_worker(nginx, upstream, flavour):
     wake()
     record = b"\xc0\x0c\0\1\0\1\0\0\0\x3c\0\4" + socket.inet_aton("127.0.0.1")
     dns.sendto(query[:2] + b"\x81\x80\0\1\0\1\0\0\0\0" + query[12:] + record, address)
-    if flavour == "patched":
+    if flavour != "stock":
         upstream.accept().sendall(REPLY)
-    assert receive(client)[0] == (200 if flavour == "patched" else 502)
+    assert receive(client)[0] == (200 if flavour != "stock" else 502)
 
 
 def test_udp_sessions_whose_datagrams_wait_in_the_listener(nginx, flavour):
@@ -255,4 +255,4 @@ def test_udp_sessions_whose_datagrams_wait_in_the_listener(nginx, flavour):
 
     first = sessions()
     server.block(1200)
-    assert (sessions() == first) == (flavour == "patched")
+    assert (sessions() == first) == (flavour != "stock")
