@@ -1,6 +1,6 @@
 //! A drop-in timer store and event loop for nginx.
 //!
-//! Dependencies point one way: [`exports`], then `event_loop`, then `timers` and `stats`, then
+//! Dependencies point one way: [`exports`], then `event_loop`, then `timers` and `observe`, then
 //! [`nginx`]. `docs/architecture.md` has the map.
 //!
 //! # Access rules
@@ -12,5 +12,5 @@
 mod event_loop;
 pub mod exports;
 pub mod nginx;
-mod stats;
+mod observe;
 mod timers;

@@ -2,7 +2,7 @@
 //!
 //! [`stock`] and [`prompt`] are the two orders in which an iteration can go. Both are built from
 //! the same parts: [`poll`], [`posted`], [`accept_mutex`], and [`monitor`], through which they
-//! call every handler. [`stall`], [`lag`] and [`linger`] explain what the monitor sees.
+//! call every handler. [`lag`] and [`linger`] explain what the monitor sees.
 
 mod accept_mutex;
 mod clock;
@@ -12,13 +12,12 @@ mod monitor;
 mod poll;
 pub mod posted;
 pub mod prompt;
-mod stall;
 mod stock;
 
 use std::cell::Cell;
 
 use crate::nginx::{Cycle, Global, LoopHost, Pool, host};
-use crate::stats::{self, Modes};
+use crate::observe::{Format, Modes, Observer};
 use crate::timers::{Rules, TIMERS};
 
 /// A worker's configuration.
@@ -32,6 +31,9 @@ pub struct Settings {
     /// Where its figures are shown, if it is a worker.
     pub slot: Option<u32>,
 }
+
+pub static OBSERVER: Global<Observer> = Global(Observer::new());
+static CYCLE: Global<Cell<Option<Cycle>>> = Global(Cell::new(None));
 
 static SETTINGS: Global<Cell<Settings>> = Global(Cell::new(Settings {
     prompt: false,
@@ -54,12 +56,12 @@ fn nginx() -> LoopHost {
 /// Readies the loop in a process whose connections are allocated.
 pub fn start(cycle: Cycle, settings: Settings) {
     SETTINGS.set(settings);
+    CYCLE.set(Some(cycle));
     let connections = cycle.connections();
     let fresh_clock = settings.prompt && !settings.timer_resolution;
     TIMERS.configure(Rules { connections, prompt: settings.prompt, fresh_clock }, settings.tree);
-    stats::claim(settings.slot);
+    monitor::start(cycle);
     publish_modes();
-    monitor::start();
     linger::start();
     prompt::start(connections);
 }
@@ -78,7 +80,6 @@ pub fn iterate(cycle: Cycle) {
 /// Lets go of a pool whose memory is about to be freed.
 #[inline(always)]
 pub fn pool_freed(pool: Pool) {
-    stall::pool_freed(pool);
     TIMERS.pool_freed(pool);
 }
 
@@ -89,14 +90,14 @@ pub fn move_timers_to_tree() {
 }
 
 /// The status page, with this worker's own figures up to date.
-pub fn status(format: stats::Format) -> (&'static str, String) {
+pub fn status(format: Format) -> (&'static str, String) {
     monitor::publish_timers();
-    stats::render(format, nginx().monotonic_ns())
+    OBSERVER.status(format, CYCLE.get().expect("the loop has started"), nginx().monotonic_ns())
 }
 
 fn publish_modes() {
     let shutting_down = host().has_event_loop() && nginx().exiting() != 0;
-    stats::mine().set_modes(Modes {
+    OBSERVER.record().set_modes(Modes {
         prompt: settings().prompt,
         tree: TIMERS.is_tree(),
         shutting_down,

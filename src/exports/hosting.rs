@@ -7,7 +7,6 @@ use crate::event_loop::{self, Settings};
 use crate::nginx::log::{ALERT, log};
 use crate::nginx::sys::*;
 use crate::nginx::{self, Cycle, Node, Pool, ngx_evcore_host_t};
-use crate::stats;
 use crate::timers::TIMERS;
 
 /// A process's configuration.
@@ -86,7 +85,7 @@ pub unsafe extern "C" fn ngx_evcore_start(
 /// - Call it on the event loop's thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ngx_evcore_stop() {
-    stats::release();
+    event_loop::OBSERVER.stop();
     // Timers may well be armed in the pools that an exiting process destroys.
     LOOP_THREAD.store(0, Relaxed);
 }

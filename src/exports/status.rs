@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use crate::event_loop::{self, lag};
 use crate::nginx::log::{EMERG, Log};
 use crate::nginx::sys::*;
-use crate::stats::{self, Format};
+use crate::observe::Format;
 use crate::timers::TIMERS;
 
 /// The status page as JSON.
@@ -33,7 +33,7 @@ pub struct ngx_evcore_page_t {
 /// - Call it on the thread that attached the host.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ngx_evcore_create_zone() -> ngx_int_t {
-    let Err(error) = stats::create_zone() else { return NGX_OK as ngx_int_t };
+    let Err(error) = event_loop::OBSERVER.create_zone() else { return NGX_OK as ngx_int_t };
     let errno = error.raw_os_error().unwrap_or(0);
     Log::PROCESS.write(EMERG, errno, format_args!("evcore: mmap() of the statistics failed"));
     NGX_ERROR as ngx_int_t

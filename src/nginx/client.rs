@@ -4,11 +4,9 @@
 //! log that is null or long freed. Neither read here can fault.
 
 use std::mem::offset_of;
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 
-use super::Pool;
 use super::sys::ngx_log_t;
 
 /// Where a log keeps its client's connection number. It may point anywhere.
@@ -19,16 +17,6 @@ impl ClientNumber {
     #[inline(always)]
     pub(super) fn of(log: *const ngx_log_t) -> ClientNumber {
         ClientNumber(log.wrapping_byte_add(offset_of!(ngx_log_t, connection)).cast())
-    }
-
-    /// The number, if it is in this pool.
-    #[inline(always)]
-    pub fn read_in(self, pool: Pool) -> Option<u64> {
-        let start = self.0.addr();
-        let is_inside =
-            |range: Range<usize>| range.contains(&start) && range.end - start >= size_of::<u64>();
-        // SAFETY: a pool's memory is live, and the whole word is inside it.
-        pool.ranges().any(is_inside).then(|| unsafe { self.0.read_unaligned() })
     }
 
     /// The number, if its memory can be read. The kernel makes the copy, since it answers a bad

@@ -48,6 +48,21 @@ impl Figure {
     }
 }
 
+/// A figure that is left off the status page until it has been set.
+#[repr(transparent)]
+pub struct OptionalFigure(Figure);
+
+impl OptionalFigure {
+    pub fn get(&self) -> Option<u64> {
+        self.0.get().checked_sub(1)
+    }
+
+    #[inline]
+    pub fn set(&self, value: u64) {
+        self.0.set(value + 1);
+    }
+}
+
 #[repr(C)]
 pub struct Histogram {
     pub sum: Figure,
@@ -123,11 +138,16 @@ pub struct Record {
     /// When the running handler began; 0 if none is running.
     pub handler_since: Figure,
     pub events: Figure,
-    pub timers_armed: Figure,
+    pub timers_armed: OptionalFigure,
     pub timeouts_met: Figure,
     pub busy: Stopwatch,
     pub idle: Stopwatch,
     pub loop_duration: Histogram,
+    pub connections: Figure,
+    pub accepts: Figure,
+    /// Time in the queue, in each lane.
+    pub light_wait: Histogram,
+    pub heavy_wait: Histogram,
     pub timers_fired: Figure,
     pub timer_lateness: Histogram,
     pub stalls: Figure,
@@ -158,7 +178,8 @@ impl Record {
     /// Keeps the last owner's counters and clears its gauges.
     pub(super) fn inherit(&self) {
         self.handler_since.set(0);
-        self.timers_armed.set(0);
+        self.timers_armed.0.set(0);
+        self.connections.set(0);
         self.busy.inherit();
         self.idle.inherit();
     }

@@ -55,7 +55,7 @@ pub const GAUGES: [Metric<Merge>; 3] = [
     Metric {
         name: "timers_armed",
         help: "Timers armed.",
-        read: |sum, r, _| sum + r.timers_armed.get(),
+        read: |sum, r, _| sum + r.timers_armed.get().unwrap_or(0),
     },
     Metric {
         name: "current_handler_seconds",
