@@ -36,7 +36,7 @@ source = $(or $(NGINX_SRC),$$(scripts/nginx-source $(NGINX_VERSION) $(CACHE)/sou
 modules = $(if $(filter debian,$(NGINX_VERSION)),$(shell scripts/debian-options "$(source)"),$(NGINX_MODULES))
 options = $(modules) $(if $(PREFIX),'--prefix=$(PREFIX)') $(CONFIGURE_ARGS)
 
-.PHONY: nginx stock packages run install header clean
+.PHONY: nginx stock module packages run install header clean
 .NOTPARALLEL:
 
 nginx: packages
@@ -44,6 +44,9 @@ nginx: packages
 
 stock: packages
 	@source="$(source)" && scripts/build-nginx stock "$$source" '$(build)/stock' $(options)
+
+module: packages
+	@source="$(source)" && scripts/build-nginx module "$$source" '$(build)/module' $(options)
 
 packages:
 	@scripts/need $(BUILD_PACKAGES)

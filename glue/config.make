@@ -1,14 +1,22 @@
 
 # Sourced by nginx's configure after it has written its own rules.
 
-ngx_dir=`cd $ngx_addon_dir/.. && pwd`
 ngx_version=`sed -n -e 's/^#define NGX_EVCORE_VERSION "\(.*\)"/\1/p' $NGX_OBJS/ngx_evcore.h`
 
 # A library fits one nginx build, so each build installs into a directory of its own.  That also
 # leaves the old binary of a live upgrade with the old library.
 
 ngx_id=`cat $NGX_AUTO_CONFIG_H src/core/*.h src/event/*.h | sha256sum | cut -c 1-12`
-ngx_home=${NGX_PREFIX:-.}/evcore/$ngx_version-$ngx_id
+
+# It goes where the modules do: a prefix such as /etc/nginx may be hidden by a mount.
+
+case $NGX_MODULES_PATH in
+    modules) ngx_home=${NGX_PREFIX:-.} ;;
+    /*)      ngx_home=$NGX_MODULES_PATH ;;
+    *)       ngx_home=${NGX_PREFIX:-.}/$NGX_MODULES_PATH ;;
+esac
+
+ngx_home=$ngx_home/evcore/$ngx_version-$ngx_id
 
 case $NGX_SBIN_PATH in
     /*) ngx_sbin=$NGX_SBIN_PATH ;;
@@ -19,7 +27,7 @@ if [ $NGX_EVCORE_STATIC = YES ]; then
     ngx_type=staticlib
     ngx_built=libngx_evcore.a
     ngx_library=libngx_evcore.a
-    ngx_link="\$(EVCORE_LIBRARY) -lpthread -ldl -lm -Wl,--version-script=$ngx_dir/glue/static.map"
+    ngx_link="\$(EVCORE_LIBRARY) -lpthread -ldl -lm -Wl,--version-script=$ngx_evcore_dir/glue/static.map"
 
 else
     ngx_type=cdylib
@@ -52,28 +60,21 @@ END
 
 cat - $NGX_MAKEFILE << END                                    > $NGX_MAKEFILE.new
 
-CARGO ?=	${CARGO:-cargo}
 EVCORE_LIBRARY = $NGX_OBJS/$ngx_library
 EVCORE_LINK =	$ngx_link
 EVCORE_HOME =	\$(DESTDIR)$ngx_home
-EVCORE_SRCS =	$ngx_dir/Cargo.toml $ngx_dir/Cargo.lock $ngx_dir/build.rs \\
-	\$(shell find $ngx_dir/src -name '*.rs')
 END
 
 mv $NGX_MAKEFILE.new $NGX_MAKEFILE
 
+ngx_evcore_cargo="--crate-type $ngx_type"
+. $ngx_evcore_dir/glue/cargo.make
+
 cat << END                                                    >> $NGX_MAKEFILE
-
-$NGX_OBJS/ngx_evcore.h $NGX_OBJS/ngx_evcore_host.h:	$NGX_OBJS/%:	$ngx_dir/include/%
-	cp \$< \$@
-
-\$(EVCORE_LIBRARY):	\$(CORE_DEPS) \$(EVCORE_SRCS)
-	MAKEFLAGS= NGINX_SOURCE_DIR='\$(CURDIR)' NGINX_BUILD_DIR='\$(abspath $NGX_OBJS)' \\
-		\$(CARGO) rustc --lib --release --locked --crate-type $ngx_type \\
-		--manifest-path $ngx_dir/Cargo.toml --target-dir $NGX_OBJS/evcore \\
-		--config $ngx_dir/glue/cargo-config.toml -- -C force-unwind-tables
-	install -m 755 $NGX_OBJS/evcore/\$(CARGO_BUILD_TARGET)/release/$ngx_built \$@
 	test $ngx_library = $ngx_built || ln -sf $ngx_library $NGX_OBJS/$ngx_built
+
+$NGX_OBJS/ngx_evcore.h $NGX_OBJS/ngx_evcore_host.h:	$NGX_OBJS/%:	$ngx_evcore_dir/include/%
+	cp \$< \$@
 
 install:	install_evcore
 
@@ -82,7 +83,7 @@ install_evcore:	\$(EVCORE_LIBRARY)
 	test $ngx_library = $ngx_built || ln -sf $ngx_library '\$(EVCORE_HOME)/lib/$ngx_built'
 	install -D -m 644 -t '\$(EVCORE_HOME)/lib/pkgconfig' $NGX_OBJS/ngx-evcore.pc
 	install -D -m 644 -t '\$(EVCORE_HOME)/include' $NGX_OBJS/ngx_evcore*.h
-	install -D -m 644 -t '\$(EVCORE_HOME)/share' $ngx_dir/tools/ngx_evcore_gdb.py
+	install -D -m 644 -t '\$(EVCORE_HOME)/share' $ngx_evcore_dir/tools/ngx_evcore_gdb.py
 	ln -sfn $ngx_version-$ngx_id '\$(EVCORE_HOME)/../current'
 
 .PHONY:	install_evcore

@@ -19,7 +19,7 @@ DEBIAN_MODULES = $(addprefix libnginx-mod-,http-ndk http-lua http-echo http-js n
 venv := $(CACHE)/venv
 unpacked := $(CACHE)/debian
 python = BUILD='$(build)' UNPACKED='$(unpacked)' PYTHONPATH=tests/nginx $(venv)/bin/python
-side_crates = bench/delay-queue fuzz tests/nginx/rust-module
+side_crates = $(dir $(wildcard bench/*/Cargo.toml)) fuzz tests/nginx/rust-module
 # cargo, for the tree that has been built.
 cargo = NGINX_SOURCE_DIR='$(build)/stock' cargo
 # $(call other,NAME) is make for another tree, beside this one.
@@ -27,14 +27,14 @@ other = $(MAKE) BUILD='$(build)/$(1)' CACHE='$(CACHE)' DYNAMIC_MODULES=
 sanitize = -fsanitize=address,undefined -fno-sanitize=alignment,nonnull-attribute
 
 .PHONY: test test-builds lint test-rust test-nginx test-debug test-versions test-debian test-packaging \
-	test-sanitizers test-valgrind test-oldest-rust test-arm64 nginx-tests soak fuzz bench tools
+	test-sanitizers test-valgrind test-oldest-rust test-arm64 nginx-tests soak fuzz bench parity tools
 
 test: lint test-rust test-nginx
 
 test-builds: test-debug test-versions test-debian test-packaging test-sanitizers test-oldest-rust \
 	test-arm64
 
-tools: nginx stock $(venv)/installed
+tools: nginx stock $(if $(wildcard glue/*_filter_module.c),module) $(venv)/installed
 	@scripts/need $(TEST_PACKAGES)
 	@scripts/unpack '$(unpacked)' prometheus
 ifeq ($(NGINX_VERSION),debian)
@@ -120,6 +120,7 @@ fuzz: packages
 	PATH='$(CACHE)/tools/bin':"$$PATH" cargo fuzz run -O --sanitizer none --no-trace-compares \
 		evcore -- -max_total_time=$(FUZZ_SECONDS) -len_control=0
 
-bench: tools
+bench parity: tools
 	@scripts/need $(BENCH_PACKAGES)
-	@$(python) bench/main.py --filter '$(value FILTER)' --repeats $(REPEATS)
+	@scripts/unpack '$(unpacked)' haproxy
+	@$(python) bench/$(if $(filter bench,$@),main,$@).py --filter '$(value FILTER)' --repeats $(REPEATS)
