@@ -78,10 +78,9 @@ fn path_var(name: &str) -> Result<Option<PathBuf>> {
 /// Configures a copy of the default source. The modules left out change no layout that the
 /// library reads, and would need PCRE's and zlib's headers.
 fn configure_default(out: &Path) -> Result<(PathBuf, PathBuf)> {
-    let pristine = run(Command::new("sh").arg("scripts/nginx-source"))?;
-    let source = out.join("nginx");
+    let source = run(Command::new("sh").args(["scripts/nginx-source", "1.28.3"]).arg(out))?;
+    let source = PathBuf::from(source.trim_end());
     if !source.join("objs/Makefile").exists() {
-        run(Command::new("cp").arg("-RT").arg(pristine.trim_end()).arg(&source))?;
         run(Command::new("sh").current_dir(&source).args([
             "auto/configure",
             "--with-compat",

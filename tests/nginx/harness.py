@@ -30,7 +30,7 @@ MODULE = BUILD / "module/ngx_evcore_module.so"
 # A command such as valgrind, under which both forms run.
 WRAPPER = shlex.split(os.environ.get("NGINX_WRAPPER", ""))
 PATIENCE = 120 if WRAPPER else 20
-# Debian's packages, as scripts/unpack leaves them.
+# Debian's packages, as tests/tools/unpack leaves them.
 UNPACKED = Path(os.environ.get("UNPACKED", BUILD / "cache/debian"))
 DEBIAN_MODULES = UNPACKED / "usr/lib/nginx/modules"
 LUA_MODULES = [DEBIAN_MODULES / "ndk_http_module.so", DEBIAN_MODULES / "ngx_http_lua_module.so"]

@@ -6,7 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, scratch
+from harness import BUILD, ROOT, scratch
+
+CACHE = Path(os.environ.get("CACHE", BUILD / "cache"))
+# Enough for the harness, and quick to build.
+MODULES = "--with-compat --with-threads --with-file-aio"
 
 
 def sh(command, cwd=None, **environment):
@@ -25,7 +29,17 @@ def new_directory():
     return path
 
 
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def source(version="1.28.3"):
+    return Path(sh(f"{ROOT}/scripts/nginx-source {version} {CACHE}/sources 2>/dev/null").strip())
+
+
 @pytest.fixture
 def tree():
     """A user's own copy of nginx."""
-    return Path(shutil.copytree(sh(f"{ROOT}/scripts/nginx-source 2>/dev/null").strip(), new_directory() / "nginx"))
+    return Path(shutil.copytree(source(), new_directory() / "nginx"))

@@ -8,11 +8,8 @@ import time
 
 import pytest
 
-from conftest import new_directory, sh
+from conftest import MODULES, new_directory, sh, source
 from harness import BUILD, ROOT, Nginx, binary, probe, receive, shared_object
-
-# Enough for the harness, and quick to build.
-MODULES = "--with-compat --with-threads --with-file-aio"
 
 
 @pytest.fixture(scope="module")
@@ -20,14 +17,15 @@ def installed():
     """The prefix of an install that was staged from a clone, and the tree that it was built in."""
     home = new_directory()
     sh(f"git clone -q file://{ROOT} checkout", home)
-    source = sh(f"cp -R $({ROOT}/scripts/nginx-source 2>/dev/null) source && tar c source | sha256sum", home)
-    variables = f"BUILD={home}/build NGINX_SRC={home}/source PREFIX=/opt/front DESTDIR={home}/stage"
-    example = f"CONFIGURE_ARGS=--add-dynamic-module={home}/checkout/examples/pacer"
-    sh(f"make install {variables} NGINX_MODULES='{MODULES}' {example}", home / "checkout")
-    assert sh("tar c source | sha256sum", home) == source
+    before = sh(f"cp -R {source()} source && tar c source | sha256sum", home)
+    (home / "source.h").touch()
+    variables = "BUILD=../build NGINX_SRC=../source PREFIX=../front/ DESTDIR=../stage"
+    options = f"{MODULES} --add-dynamic-module=examples/pacer --with-cc-opt='-I .. -include source.h'"
+    sh(f'make install {variables} CONFIGURE_ARGS="{options}"', home / "checkout")
+    assert sh("tar c source | sha256sum", home) == before
     shutil.rmtree(home / "checkout")
     sh("rm -r evcore libngx_evcore.so* ngx_evcore*.h", home / "build/patched/objs")
-    return home / "stage/opt/front", home / "build/patched"
+    return home / "stage" / home.relative_to("/") / "front", home / "build/patched"
 
 
 def running(path, **pieces):
@@ -45,6 +43,15 @@ def test_the_installed_nginx_uses_the_library_in_its_own_prefix(installed):
     assert library.split("/")[-3] not in sh(f"readelf -d {binary('patched')}")
 
 
+def test_an_install_has_only_the_users_options_with_paths_from_where_they_were_typed(installed):
+    prefix, tree = installed
+    home = tree.parents[1]
+    assert sh(f"{prefix}/sbin/nginx -V").split("configure arguments: ")[1].strip() == (
+        f"--prefix={home}/front {MODULES} --add-dynamic-module={home}/checkout/examples/pacer"
+        f" --with-cc-opt='-I{home}/checkout/.. -include source.h' --with-evcore={home}/checkout"
+    )
+
+
 def test_the_example_module_runs_in_the_installed_nginx(installed):
     prefix, _ = installed
     module = prefix / "modules/ngx_http_pacer_module.so"
@@ -54,13 +61,13 @@ def test_the_example_module_runs_in_the_installed_nginx(installed):
         assert server.get("/pacer").count("frame") == 10 and time.monotonic() - start >= 0.19
 
 
-def test_the_example_module_built_for_stock_runs_on_both(tmp_path):
+def test_the_example_module_built_for_stock_runs_on_stock_and_in_both_forms(tmp_path):
     (tmp_path / "list.c").write_text("""
         extern char ngx_http_pacer_module;
         void *ngx_modules[] = { &ngx_http_pacer_module, 0 };
         char *ngx_module_names[] = { "ngx_http_pacer_module", 0 };""")
     module = shared_object("stock", ROOT / "examples/pacer/ngx_http_pacer_module.c", tmp_path / "list.c")
-    for flavour in ("stock", "patched"):
+    for flavour in ("stock", "patched", "module"):
         with Nginx(flavour, modules=[module], server="location /pacer { pacer; }") as server:
             assert server.get("/pacer").count("frame") == 10
 
