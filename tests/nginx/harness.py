@@ -33,8 +33,11 @@ PATIENCE = 120 if WRAPPER else 20
 # Debian's packages, as tests/tools/unpack leaves them.
 UNPACKED = Path(os.environ.get("UNPACKED", BUILD / "cache/debian"))
 DEBIAN_MODULES = UNPACKED / "usr/lib/nginx/modules"
+# The option by which Debian's nginx is known. Only it can load those modules.
+DEBIAN = "--modules-path=/usr/lib/nginx/modules"
 LUA_MODULES = [DEBIAN_MODULES / "ndk_http_module.so", DEBIAN_MODULES / "ngx_http_lua_module.so"]
 
+ORDER = "order.log order"
 PORTS_EACH = 500
 
 T = TypeVar("T")
@@ -147,6 +150,34 @@ def is_running(pid: int) -> bool:
     return state(pid) not in "ZX"
 
 
+def is_polling(pid: int) -> bool:
+    """Whether a worker has started, which is when it takes its title, and now sleeps."""
+    with contextlib.suppress(OSError):
+        return state(pid) == "S" and (bool(WRAPPER) or b"worker process" in Path(f"/proc/{pid}/cmdline").read_bytes())
+    return False
+
+
+@contextlib.contextmanager
+def stopped(*pids: int) -> Iterator[None]:
+    """Stops each process while it sleeps in its poll, unless it has stopped itself. A worker then finds
+    all that was sent meanwhile in one poll, in the order of sending."""
+    try:
+        for pid in pids:
+            wait_for(lambda: state(pid) in "ST", "the process to sleep")
+            os.kill(pid, signal.SIGSTOP)
+            wait_for(lambda: state(pid) == "T", "the process to stop")
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+def wakeups(pid: int) -> int:
+    """How often the threads of a process have gone to sleep."""
+    statuses = "".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status"))
+    return sum(map(int, re.findall(r"(?m)^voluntary_ctxt_switches:\s+(\d+)", statuses)))
+
+
 def cpu_seconds(pid: int) -> float:
     return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
 
@@ -200,7 +231,8 @@ class Nginx:
             {piece("main", "")}
             events {{ worker_connections {piece("connections", 1000)}; {piece("events", "")} }}
             http {{
-                access_log off;
+                log_format order $request_uri;
+                access_log {piece("access_log", "off")};
                 root {self.directory};
                 {"".join(f"{kind}_temp_path {kind};" for kind in kinds)}
                 {lua}
@@ -281,8 +313,21 @@ class Nginx:
         """The error log and standard error, less the lines that nginx writes to both."""
         return re.sub(r"(?m)^nginx: \[.*\n", "", (self.directory / "error.log").read_text(errors="replace"))
 
+    def served(self) -> list[str]:
+        """The requests that have ended, in order. It needs access_log=ORDER."""
+        return (self.directory / "order.log").read_text().split()
+
     def workers(self) -> list[int]:
         return children(self.master)
+
+    def ready_workers(self) -> list[int]:
+        """The workers, once those of older configurations have gone and all the rest sleep."""
+
+        def ready() -> list[int] | None:
+            pids = self.workers()
+            return pids if len(pids) == self.pieces.get("workers", 1) and all(map(is_polling, pids)) else None
+
+        return wait_for(ready, "the workers to be ready")
 
     def logged(self, pattern: str) -> re.Match[str]:
         return wait_for(lambda: re.search(pattern, self.log), f"{pattern!r} in the log")
@@ -327,6 +372,28 @@ class Nginx:
         connection = self.send(f"/ok?block={msec}", on)
         wait_for(lambda: self.log.count("probe: blocking") > count, "the worker to block")
         return connection
+
+    @contextlib.contextmanager
+    def held(self, on: socket.socket | None = None) -> Iterator[int]:
+        """Keeps a worker inside one handler for as long as the block lasts, and gives its PID."""
+        workers = self.workers()
+        connection = self.send("/ok?stop=1", on)
+        (worker,) = wait_for(lambda: [pid for pid in workers if state(pid) == "T"], "a worker to stop")
+        with stopped(worker):
+            yield worker
+        receive(connection)
+
+    def kept(self, count: int = 1) -> list[socket.socket]:
+        """Connections that have each had one request, and are now idle."""
+        connections = [self.send("/ok") for _ in range(count)]
+        if any(receive(connection)[0] != 200 for connection in connections):
+            raise RuntimeError("a request failed")
+        return connections
+
+
+def answerer(connection: socket.socket) -> int:
+    """The PID of the worker that answers a request for /ok."""
+    return int(receive(connection)[1].removeprefix("ok "))
 
 
 def receive(connection: socket.socket) -> tuple[int, str]:

@@ -1,13 +1,17 @@
 """The other ends of nginx's connections, each driven step by step by its test."""
 
+import contextlib
 import dataclasses
 import socket
 import ssl
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import h2.connection
 import h2.events
+import h2.settings
 from aioquic.h3.connection import H3Connection
 from aioquic.h3.events import HeadersReceived
 from aioquic.quic.configuration import QuicConfiguration
@@ -16,9 +20,10 @@ from aioquic.quic.events import ConnectionTerminated, StreamReset
 from aioquic.quic.logger import QuicLogger
 from aioquic.quic.packet import push_quic_transport_parameters
 
-from harness import PATIENCE, free_port
+from harness import PATIENCE, free_port, tls_client
 
 REPLY = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+UDP_SEGMENT = 103
 
 
 class Upstream:
@@ -49,6 +54,45 @@ def udp_socket():
     return udp
 
 
+@contextlib.contextmanager
+def repeating(*steps):
+    """Repeats each step in a thread of its own while the block lasts. Gives the list of their results."""
+    done, end, results = threading.Event(), time.monotonic() + 3 * PATIENCE, []
+
+    def repeat(step):
+        while not done.is_set() and time.monotonic() < end:
+            results.append(step())
+
+    with ThreadPoolExecutor(len(steps)) as pool:
+        futures = [pool.submit(repeat, step) for step in steps]
+        try:
+            yield results
+        finally:
+            done.set()
+    for future in futures:
+        future.result()
+
+
+@contextlib.contextmanager
+def udp_flood(port):
+    with udp_socket() as udp:
+        # Segmentation offload sends 64 datagrams a call, which no worker can keep up with.
+        udp.setsockopt(socket.SOL_UDP, UDP_SEGMENT, 32)
+        with repeating(lambda: udp.sendto(bytes(32 * 64), ("127.0.0.1", port))):
+            yield
+
+
+def begin_handshake(connection):
+    """Sends a ClientHello and returns. do_handshake() does the rest."""
+    client = tls_client(connection, do_handshake_on_connect=False)
+    client.setblocking(False)
+    with contextlib.suppress(ssl.SSLWantReadError):
+        client.do_handshake()
+    client.settimeout(PATIENCE)
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return client
+
+
 def seconds_until_closed(connection):
     start = time.monotonic()
     try:
@@ -70,9 +114,13 @@ class Http2:
         self.h2 = h2.connection.H2Connection()
         self.h2.initiate_connection()
 
-    def request(self, path, method=b"GET"):
+    def open_windows(self):
+        self.h2.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: 1 << 30})
+        self.h2.increment_flow_control_window(1 << 30)
+
+    def request(self, path, method=b"GET", headers=()):
         self.stream = self.h2.get_next_available_stream_id()
-        self.h2.send_headers(self.stream, request_headers(path, method), end_stream=method == b"GET")
+        self.h2.send_headers(self.stream, [*request_headers(path, method), *headers], end_stream=method == b"GET")
         self.socket.sendall(self.h2.data_to_send())
 
     def send(self, data, end=False):
@@ -88,6 +136,19 @@ class Http2:
                 if isinstance(event, (h2.events.StreamReset, h2.events.ConnectionTerminated)):
                     return 0
         return 0
+
+    def body(self):
+        """The whole body of the response to the last request."""
+        parts = []
+        while data := self.socket.recv(1 << 20):
+            for event in self.h2.receive_data(data):
+                if isinstance(event, h2.events.DataReceived):
+                    parts.append(event.data)
+                if isinstance(event, h2.events.StreamEnded):
+                    return b"".join(parts)
+                if isinstance(event, h2.events.StreamReset):
+                    raise ConnectionResetError("the stream was reset")
+        raise ConnectionResetError("the response was cut short")
 
 
 class Http3:

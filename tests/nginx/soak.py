@@ -1,10 +1,12 @@
-"""Mixed load through all that a front door suffers, on stock and then patched. `make soak` calls this."""
+"""Mixed load through all that a front door suffers, on stock and then in each form. `make soak` calls this."""
 
 import argparse
 import contextlib
 import itertools
+import math
 import os
 import re
+import select
 import signal
 import socket
 import sys
@@ -14,13 +16,31 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from harness import LUA_MODULES, Nginx, binary, descriptors, free_port, is_running, probe, receive, wait_for
+from harness import (
+    FORMS,
+    LUA_MODULES,
+    Nginx,
+    binary,
+    descriptors,
+    free_port,
+    is_running,
+    probe,
+    receive,
+    state,
+    wait_for,
+)
 from peers import Http2
 
 WORKERS = 3
 # Requests fail in these on any nginx. Afterwards the server must be whole again.
 VIOLENT = {"kill", "exhaust"}
+LISTENING: dict[str, dict[str, Any]] = {
+    "shared": {},
+    "accept_mutex": {"events": "accept_mutex on; accept_mutex_delay 20ms;"},
+    "reuseport": {"listen": "reuseport"},
+}
 MEMORY_SLACK_KIB = 1024
 DATA, GOAWAY, END_STREAM = 0, 7, 1
 
@@ -43,8 +63,11 @@ def anonymous_kib(pid: int) -> int:
 
 
 class Soak:
-    def __init__(self, flavour: str, origin: Nginx) -> None:
-        self.flavour, self.h2_port = flavour, free_port()
+    def __init__(self, flavour: str, listening: str, origin: Nginx) -> None:
+        self.flavour, self.listening, self.h2_port = flavour, listening, free_port()
+        # The kernel resets what waits on a reuseport socket when nginx closes it.
+        self.violent = VIOLENT | ({"resize"} if listening == "reuseport" else set())
+        listen = LISTENING[listening].get("listen", "")
         self.server = Nginx(
             flavour,
             probe=probe("stock"),
@@ -53,9 +76,9 @@ class Soak:
             workers=WORKERS,
             level="notice",
             status=False,
-            events="accept_mutex on; accept_mutex_delay 20ms;",
+            **LISTENING[listening],
             http=f"""upstream origin {{ server 127.0.0.1:{origin.port}; keepalive 8; }}
-                server {{ listen 127.0.0.1:{self.h2_port} http2; location / {{ probe; }} }}""",
+                server {{ listen 127.0.0.1:{self.h2_port} http2 {listen}; location / {{ probe; }} }}""",
             server=f"""location /lua {{ content_by_lua_block {{ {LUA} }} }}
                 location /proxy/ {{ proxy_pass http://origin/; proxy_http_version 1.1; proxy_set_header Connection ""; }}""",
         )
@@ -67,6 +90,7 @@ class Soak:
         self.served: Counter[str] = Counter()
         self.failed: Counter[str] = Counter()
         self.timers_owed: list[str] = []
+        self.stranded = 0
         self.growth: dict[str, int] = {}
         self.lock = threading.Lock()
 
@@ -113,7 +137,7 @@ class Soak:
                 outcomes.append(status == 200)
                 if status != 200:
                     break
-                if path == "/lua" and phase not in VIOLENT:
+                if path == "/lua" and phase not in self.violent:
                     self.timers_owed.append(str(request))
         return outcomes
 
@@ -145,8 +169,26 @@ class Soak:
         self.growth["the master, over the reloads"] = anonymous_kib(self.server.master) - before
 
     def upgrade(self) -> None:
-        self.server.upgrade(binary("stock"))
+        """To another of the same, then to stock, and back."""
+        load = "first" if self.flavour == "module" else None
         self.server.upgrade(binary(self.flavour))
+        self.server.upgrade(binary("stock"), load=None)
+        self.server.upgrade(binary(self.flavour), load=load)
+
+    def unload(self) -> None:
+        """Takes the module's line out and puts it back. For the other flavours these are plain reloads."""
+        self.server.reload(load=None)
+        self.server.reload(load="first" if self.flavour == "module" else None)
+
+    def resize(self) -> None:
+        for workers in (WORKERS + 2, 1, WORKERS):
+            self.server.reload(workers=workers)
+            time.sleep(0.1)
+
+    def quit_each(self) -> None:
+        for pid in self.settled_workers():
+            os.kill(pid, signal.SIGQUIT)
+            wait_for(lambda: not is_running(pid), "the worker to exit")
 
     def reopen(self) -> None:
         os.kill(self.server.master, signal.SIGUSR1)
@@ -155,8 +197,18 @@ class Soak:
     def stop_and_continue(self) -> None:
         for pid in self.settled_workers():
             os.kill(pid, signal.SIGSTOP)
-            time.sleep(0.2)
-            os.kill(pid, signal.SIGCONT)
+            try:
+                wait_for(lambda: state(pid) == "T", "the worker to stop")
+                time.sleep(0.2)
+                # Stock strands them under reuseport, and a worker that holds the mutex strands them on any nginx.
+                if self.flavour != "stock" and self.listening != "accept_mutex":
+                    self.stranded += not all(self.is_answered_at_once() for _ in range(10))
+            finally:
+                os.kill(pid, signal.SIGCONT)
+
+    def is_answered_at_once(self) -> bool:
+        with self.server.send("/ok") as connection:
+            return bool(select.select([connection], [], [], 2)[0])
 
     def kill(self) -> None:
         self.kill_all()
@@ -198,6 +250,9 @@ class Soak:
         """Returns the faults that need no comparison."""
         troubles: dict[str, Callable[[], None]] = {
             "upgrade": self.upgrade,
+            "unload": self.unload,
+            "resize": self.resize,
+            "quit": self.quit_each,
             "reopen": self.reopen,
             "stop": self.stop_and_continue,
             "kill": self.kill,
@@ -223,10 +278,11 @@ class Soak:
                 time.sleep(1)
             fired, log = self.fired(), self.server.log
 
-        print(f"{self.flavour}: served {dict(self.served)}\n  failed {dict(+self.failed)}")
+        print(f"{self.flavour}, {self.listening}: served {dict(self.served)}\n  failed {dict(+self.failed)}")
         print(f"  {len(fired)} Lua timers fired; memory grew by {self.growth} KiB", flush=True)
         faults = {
             "requests hung": self.failed["hung"],
+            "stopped workers kept new connections waiting": self.stranded,
             "requests failed after the troubles": self.failed["recovered"],
             "timers were lost": sum(request not in fired for request in self.timers_owed),
             "timers fired twice": sum(count > 1 for count in fired.values()) + log.count("finished twice"),
@@ -235,26 +291,33 @@ class Soak:
         }
         return [f"{count} {what}" for what, count in faults.items() if count]
 
+    def worse_than(self, stock: "Soak") -> Iterator[str]:
+        for phase, count in (+self.failed).items():
+            if phase not in self.violent and not stock.failed[phase]:
+                yield f"{count} requests failed during {phase}, and none on stock"
+        for what, size in self.growth.items():
+            if size > max(stock.growth[what], 0) + MEMORY_SLACK_KIB:
+                yield f"{what} grew by {size} KiB, and by {stock.growth[what]} on stock"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, required=True, help="for each nginx, beside the reloads")
-    parser.add_argument("--reloads", type=int, required=True)
+    parser.add_argument("--seconds", type=float, required=True, help="for each flavour, beside the reloads")
+    parser.add_argument("--reloads", type=int, required=True, help="for each flavour")
     arguments = parser.parse_args()
     if arguments.reloads < 1 or arguments.seconds <= 0:
         parser.error("the length and the reloads must be positive")
 
+    share = arguments.seconds / len(LISTENING), math.ceil(arguments.reloads / len(LISTENING))
+    faults = []
     with Nginx("stock", level="error") as origin:
-        stock, patched = Soak("stock", origin), Soak("patched", origin)
-        for fault in stock.run(arguments.seconds, arguments.reloads):
-            print(f"on stock: {fault}")
-        faults = patched.run(arguments.seconds, arguments.reloads)
-    for phase, count in (+patched.failed).items():
-        if phase not in VIOLENT and not stock.failed[phase]:
-            faults.append(f"{count} requests failed during {phase}, and none on stock")
-    for what, size in patched.growth.items():
-        if size > max(stock.growth[what], 0) + MEMORY_SLACK_KIB:
-            faults.append(f"{what} grew by {size} KiB, and by {stock.growth[what]} on stock")
+        for listening in LISTENING:
+            stock = Soak("stock", listening, origin)
+            for fault in stock.run(*share):
+                print(f"on stock: {fault}")
+            for form in FORMS:
+                soak = Soak(form, listening, origin)
+                faults += [f"{form}, {listening}: {fault}" for fault in (*soak.run(*share), *soak.worse_than(stock))]
     if faults:
         sys.exit("\n".join(faults))
     print("soak passed")

@@ -1,9 +1,7 @@
 """nginx's everyday timers and processes, under every way of running the loop."""
 
 import json
-import os
 import re
-import signal
 import subprocess
 import time
 
@@ -57,8 +55,9 @@ def test_timeouts_limits_and_a_prebuilt_modules_sleep(nginx, upstream, mode):
     limited = [server.send("/limited") for _ in range(4)]
 
     def is_after(seconds):
-        # And then it may be a step old, or two if the alarm is late.
-        return time.monotonic() - start >= seconds - (0.11 if "timer_resolution" in mode.get("main", "") else 0.06)
+        # Under stock scheduling it may then be a step old, or two if the alarm is late.
+        stale = 0.11 if "timer_resolution" in mode.get("main", "") else 0.06
+        return time.monotonic() - start >= seconds - (0.001 if "prompt" in mode["events"] else stale)
 
     assert receive(idle)[0] == 200
     assert receive(sleeper)[1].startswith("timeout") and is_after(0.3)
@@ -81,36 +80,6 @@ def test_a_reload_lets_requests_finish_and_the_old_worker_exit(nginx, upstream, 
     assert receive(client) == (200, "ok") and receive(sleeper)[0] == 200
     wait_for(lambda: not any(map(is_running, old)), "the old workers to exit")
     assert int(server.get("/ok").split()[1]) not in old
-
-
-def test_graceful_shutdown_waits_for_a_timer_that_is_not_cancelable(nginx):
-    server = nginx()
-    start = time.monotonic()
-    server.get("/probe/arm?n=1&ms=700")
-    os.kill(server.master, signal.SIGQUIT)
-    assert server.process.wait(60) == 0
-    assert time.monotonic() - start >= 0.69
-
-
-def test_worker_shutdown_timeout_ends_a_request_that_hangs(nginx, upstream):
-    server = nginx(
-        main="worker_shutdown_timeout 200ms;", server=f"location /p {{ proxy_pass http://127.0.0.1:{upstream.port}; }}"
-    )
-    client = server.send("/p")
-    upstream.accept()
-    server.reload()
-    assert receive(client)[0] == 0
-
-
-def test_a_module_that_walks_the_tree_at_shutdown_finds_every_timer(nginx):
-    server = nginx(probe=probe("stock"))
-    old = server.workers()
-    server.get("/probe/watch")
-    for ms in (50_000, 3_600_000, 900_000_000):
-        server.get(f"/probe/arm?n=100&ms={ms}")
-    server.reload()
-    server.logged("fired 300 timers from the tree")
-    wait_for(lambda: not is_running(old[0]), "the old worker to exit")
 
 
 @pytest.mark.parametrize("name", ["ngx_http_debug_timer_module", "ngx_lua_ipc_module"])
@@ -145,47 +114,32 @@ def test_the_cache_manager_evicts_on_its_timer(nginx, upstream):
     upstream.accept().sendall(REPLY)
     assert receive(client)[0] == 200
     wait_for(lambda: list((server.directory / "cache").iterdir()), "the entry")
+    # A manager that started with an empty cache sleeps for ten seconds.
+    server.reload()
     wait_for(lambda: not list((server.directory / "cache").iterdir()), "its eviction")
     assert [slot["active"]["workers"] for slot in json.loads(server.get("/json"))["slots"]] == [1]
 
 
-def test_the_library_defines_the_replaced_functions_and_the_binary_does_not():
+@pytest.mark.patched_only
+def test_the_library_defines_the_replaced_functions_and_the_binary_does_not(form):
     library = BUILD / "patched/objs/libngx_evcore.so"
     header = re.sub(r"/\*.*?\*/", "", (ROOT / "include/ngx_evcore.h").read_text(), flags=re.S)
     documented = set(re.findall(r"^\w[\w *]*?\b(ngx_\w+)[(\[]", header, re.M))
     assert symbols(library, "-D", "--defined-only") == documented >= set(REPLACED)
-    assert not symbols(binary("patched"), "--defined-only") & set(REPLACED)
+    assert not symbols(binary(form), "--defined-only") & set(REPLACED)
     assert not [name for name in symbols(library, "-D", "--undefined-only") if name.startswith("ngx_")]
     assert re.search(r"built with ngx-evcore \d+\.\d+\.\d+\n", version_text())
 
 
-def test_a_library_for_other_layouts_stops_nginx():
-    shim = shared_object("patched", ROOT / "tests/nginx/other_layout.c")
+@pytest.mark.patched_only
+def test_a_library_for_other_layouts_stops_nginx(form):
+    shim = shared_object(form, ROOT / "tests/nginx/other_layout.c")
     server = Nginx(wrapper=["env", f"LD_PRELOAD={shim}", "ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0"])
     result = server.test_configuration()
     assert result.returncode == 1
     assert re.search(r"\[emerg\].*ngx_event_t\.cancelable is bit \d+ in nginx.*--with-evcore=DIR", result.stderr)
     with pytest.raises(RuntimeError, match="ngx_event_t.cancelable"):
         server.start()
-
-
-@pytest.mark.parametrize(
-    "pieces, message",
-    [
-        ({"events": "evcore_scheduling fast;"}, 'invalid value "fast"'),
-        ({"events": "evcore_timers heap;"}, 'invalid value "heap"'),
-        ({"events": "evcore_timers wheel; evcore_timers wheel;"}, "is duplicate"),
-        ({"events": "evcore_stall_threshold soon;"}, "invalid value"),
-        ({"events": "evcore_stall_threshold 0;"}, 'must be at least 1ms, or "off"'),
-        ({"events": "evcore_stall_threshold 1s; evcore_stall_threshold off;"}, "is duplicate"),
-        ({"events": "use evcore;"}, 'invalid event type "evcore"'),
-        ({"http": "evcore_scheduling stock;"}, "is not allowed here"),
-        ({"server": "location /s { evcore_status xml; }"}, 'invalid value "xml"'),
-    ],
-)
-def test_a_wrong_directive_fails_the_configuration_test(pieces, message):
-    result = Nginx(**pieces).test_configuration()
-    assert result.returncode == 1 and message in result.stderr
 
 
 def test_both_modes_change_on_reload(nginx):

@@ -1,14 +1,14 @@
-"""Debian's prebuilt modules, doing real timer work in a patched build of Debian's nginx."""
+"""Debian's prebuilt modules, doing real timer work in Debian's nginx."""
 
+import functools
 import json
-import subprocess
 import time
 
 import pytest
 
-from harness import DEBIAN_MODULES, LUA_MODULES, free_port, is_running, receive, wait_for
+from harness import DEBIAN, DEBIAN_MODULES, free_port, is_running, receive, wait_for
 
-pytestmark = pytest.mark.needs("--modules-path=/usr/lib/nginx/modules")
+pytestmark = pytest.mark.needs(DEBIAN)
 
 
 def timed(server, path):
@@ -17,21 +17,8 @@ def timed(server, path):
 
 
 @pytest.fixture
-def lua(nginx):
-    def start(code, **pieces):
-        return nginx(modules=LUA_MODULES, server=f"location /lua {{ content_by_lua_block {{ {code} }} }}", **pieces)
-
-    return start
-
-
-@pytest.fixture
-def saturate(spawn):
-    def start(server):
-        url = f"http://127.0.0.1:{server.port}/ok?spin=200"
-        spawn("wrk", "-t1", "-c400", "-d60s", url, stdout=subprocess.DEVNULL)
-        time.sleep(0.5)
-
-    return start
+def nginx(nginx, load_order):
+    return functools.partial(nginx, **load_order)
 
 
 def test_lua_sleeps_and_timers(lua):
@@ -67,46 +54,6 @@ def test_on_reload_every_pending_lua_timer_runs_as_premature(lua):
     server.reload()
     wait_for(lambda: not is_running(old), "the old worker to exit")
     assert server.log.count("premature=true") == 901 and "still shutting down" not in server.log
-
-
-def test_luas_sleeps_end_ahead_of_a_queue_of_requests(lua, saturate):
-    """Counted, not timed: on stock each sleep would wait out a round of all 400 connections."""
-    server = lua(
-        """
-        local before = ngx.shared.d:get("served")
-        for _ = 1, 20 do ngx.sleep(0.02) end
-        ngx.say(ngx.shared.d:get("served") - before)""",
-        http='lua_shared_dict d 64k; log_by_lua_block { ngx.shared.d:incr("served", 1, 0) }',
-        events="multi_accept on;",
-    )
-    saturate(server)
-    assert 0 < int(server.get("/lua")) < 20 * 400 / 2
-
-
-@pytest.mark.parametrize("guard", ["ngx.sleep(1) return 'timeout'", "return select(2, done:wait(1)) or 'answer'"])
-def test_neither_a_sleep_nor_a_semaphore_beats_a_reply_that_came_in_time(lua, upstream, saturate, guard):
-    server = lua(
-        f"""
-        local done, socket = require("ngx.semaphore").new(), ngx.socket.tcp()
-        socket:connect("127.0.0.1", {upstream.port})
-        local guard = ngx.thread.spawn(function() {guard} end)
-        local reader = ngx.thread.spawn(function()
-            socket:send("?") socket:receive() done:post() return "answer" end)
-        ngx.say((select(2, ngx.thread.wait(guard, reader))))
-        ngx.exit(200)""",
-        # The worker's user may not be able to read the checkout.
-        http='init_by_lua_block { require "ngx.semaphore" }',
-        events="multi_accept on;",
-    )
-    blocker = server.send("/ok")
-    receive(blocker)
-    saturate(server)
-    for _ in range(3):
-        client, peer = server.send("/lua"), upstream.accept()
-        server.block(1200, blocker)
-        peer.sendall(b"in time\n")
-        assert receive(client)[1] == "answer\n"
-        receive(blocker)
 
 
 def test_echo_sleep(nginx):

@@ -1,15 +1,13 @@
 """Peers that answer in time. A test with `flavour` shows that stock times them out all the same."""
 
 import contextlib
-import os
-import signal
 import socket
 import time
 
 import pytest
 
-from harness import free_port, probe, receive, state, tls, tls_client, wait_for
-from peers import REPLY, Http2, Http3, udp_socket
+from harness import PATIENCE, free_port, probe, receive, stopped, tls, tls_client
+from peers import REPLY, Http2, Http3, seconds_until_closed, udp_socket
 
 
 def proxy(upstream, timeout, extra=""):
@@ -24,10 +22,21 @@ def trickle(send, count=8):
             send(b"x")
 
 
+def relayed(send, receiver):
+    """How many of eight trickled bytes get through nginx."""
+    trickle(send)
+    receiver.settimeout(0.1)
+    arrived = b""
+    with contextlib.suppress(OSError):
+        while len(arrived) < 8 and (data := receiver.recv(8)):
+            arrived += data
+    receiver.settimeout(PATIENCE)
+    return len(arrived)
+
+
 def crowd(server):
     """Idle connections. With `wake`, their requests fill stock's event list ahead of an answer."""
-    clients = [server.send("/ok") for _ in range(600)]
-    assert all(receive(client)[0] == 200 for client in clients)
+    clients = server.kept(600)
     return lambda: [server.send("/ok", client) for client in clients]
 
 
@@ -40,13 +49,67 @@ def test_an_upstream_that_trickles(nginx, upstream, flavour, method):
     assert (receive(client) == (200, "x" * 8)) == (flavour != "stock")
 
 
+@pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.parametrize("session", ["stream", "websocket"])
+def test_a_session_that_trickles_one_way_lasts_until_it_falls_silent(nginx, upstream, flavour, session, direction):
+    """One timer guards both peers, so the input is often on another connection than the timer."""
+    if session == "stream":
+        port = free_port()
+        stream = f"server {{ listen 127.0.0.1:{port}; proxy_pass 127.0.0.1:{upstream.port}; proxy_timeout 280ms; }}"
+        client, peer = nginx(flavour, stream=stream).connect(port), upstream.accept(request=False)
+    else:
+        client = nginx(flavour, server=proxy(upstream, "280ms", "proxy_http_version 1.1;")).connect()
+        upgrade = b"Upgrade: websocket\r\nConnection: upgrade\r\n\r\n"
+        client.sendall(b"GET /p HTTP/1.1\r\nHost: localhost\r\n" + upgrade)
+        peer = upstream.accept()
+        peer.sendall(b"HTTP/1.1 101 Switching Protocols\r\n" + upgrade)
+        assert client.recv(4096).startswith(b"HTTP/1.1 101")
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sender, receiver = (client, peer) if direction == "up" else (peer, client)
+    assert (relayed(sender.sendall, receiver) == 8) == (flavour != "stock")
+    assert seconds_until_closed(receiver) < 5
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_a_udp_session_that_trickles_one_way_lasts_until_it_falls_silent(nginx, flavour, direction):
+    port, client, peer = free_port(), udp_socket(), udp_socket()
+    server = nginx(
+        flavour,
+        stream=f"""log_format bytes "$bytes_received up, $bytes_sent down";
+            server {{ listen 127.0.0.1:{port} udp; proxy_pass 127.0.0.1:{peer.getsockname()[1]};
+                      proxy_timeout 280ms; access_log error.log bytes; }}""",
+    )
+    client.connect(("127.0.0.1", port))
+    client.send(b"x")
+    peer.connect(peer.recvfrom(16)[1])
+    trickle((client if direction == "up" else peer).send)
+    whole = "9 up, 0 down" if direction == "up" else "1 up, 8 down"
+    assert (server.logged(r"\d+ up, \d+ down")[0] == whole) == (flavour != "stock")
+
+
+def test_a_lua_socket_whose_peer_reads_slowly(lua, upstream, flavour):
+    size = 30 << 20
+    server = lua(f"""
+        local socket, data = ngx.socket.tcp(), string.rep("x", {size})
+        socket:connect("127.0.0.1", {upstream.port})
+        socket:settimeout(280)
+        local sent, problem = socket:send(data)
+        ngx.print(sent or problem)""")
+    client, peer = server.send("/lua"), upstream.accept(request=False).makefile("rb")
+    # Each read is long enough to make nginx's socket writable.
+    while peer.read(3 << 20):
+        time.sleep(0.06)
+    assert receive(client)[1] == ("timeout" if flavour == "stock" else str(size))
+
+
 def test_many_upstreams_that_answer_a_blocked_worker(nginx, upstream, flavour):
     server = nginx(flavour, connections=4096, server=proxy(upstream, "3s"))
     clients = [server.send("/p") for _ in range(1000)]
     peers = [upstream.accept() for _ in clients]
-    server.block(3500)
-    for peer in peers:
-        peer.sendall(REPLY)
+    with server.held():
+        for peer in peers:
+            peer.sendall(REPLY)
+        time.sleep(3.1)
     lost = sum(receive(client)[0] != 200 for client in clients)
     assert lost == 0 if flavour != "stock" else lost >= 400
 
@@ -111,29 +174,10 @@ def test_an_answer_that_waits_in_the_posted_queue(nginx, upstream, flavour, piec
         assert receive(client)[0] == (200 if flavour != "stock" else 504)
 
 
-@contextlib.contextmanager
 def one_worker_left(server):
-    """Of two workers, one then holds the accept mutex at every poll. The other stops itself in a
+    """Of two workers, one then holds the accept mutex at every poll. The other is held in a
     handler, because a signal from here could catch it with the mutex."""
-    if server.pieces.get("workers", 1) == 1:
-        yield
-        return
-    with server.send("/ok?stop=1"):
-        (bystander,) = wait_for(lambda: [pid for pid in server.workers() if state(pid) == "T"], "a worker to stop")
-        with stopped(bystander):
-            yield
-
-
-@contextlib.contextmanager
-def stopped(worker):
-    """Stops a worker while it sleeps in its poll, unless it has stopped itself."""
-    wait_for(lambda: state(worker) in "ST", "the worker to sleep")
-    os.kill(worker, signal.SIGSTOP)
-    try:
-        wait_for(lambda: state(worker) == "T", "the worker to stop")
-        yield
-    finally:
-        os.kill(worker, signal.SIGCONT)
+    return server.held() if len(server.ready_workers()) > 1 else contextlib.nullcontext()
 
 
 def test_a_keep_alive_request_that_came_before_the_timeout(nginx, flavour):

@@ -2,26 +2,25 @@
 
 import hashlib
 import os
+import re
 import socket
-import subprocess
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
 from harness import free_port, receive, wait_for
-from peers import seconds_until_closed, udp_socket
+from peers import seconds_until_closed, udp_flood, udp_socket
 
 
 @pytest.fixture(params=["idle", "loaded"])
-def busy(request, nginx, spawn):
+def busy(request, nginx, saturate):
     def start(**pieces):
         # Or the test would time its wait behind the load in the accept queue.
         server = nginx(events="multi_accept on;", **pieces)
         if request.param == "loaded":
-            url = f"http://127.0.0.1:{server.port}/ok?spin=200"
-            spawn("wrk", "-t1", "-c300", "-d60s", url, stdout=subprocess.DEVNULL)
-            time.sleep(0.3)
+            saturate(server, "/ok?nap=200", 300)
         return server
 
     return start
@@ -111,18 +110,34 @@ def test_a_udp_flood_with_multi_accept_leaves_timers_and_requests_going(nginx):
     server = nginx(
         events="multi_accept on;", level="notice", stream=f"server {{ listen 127.0.0.1:{port} udp; return x; }}"
     )
-    done, end, udp = threading.Event(), time.monotonic() + 30, udp_socket()
+    with udp_flood(port):
+        outcomes = [server.get(f"/probe/sleep?ms=20&kind={kind}").split()[0] for kind in (0, 1, 2)]
+    assert outcomes == ["timeout"] * 3
 
-    def flood():
-        while not done.is_set() and time.monotonic() < end:
-            udp.sendto(b"x", ("127.0.0.1", port))
 
-    thread = threading.Thread(target=flood)
-    thread.start()
-    outcomes = [server.get(f"/probe/sleep?ms=20&kind={kind}").split()[0] for kind in (0, 1, 2)]
-    assert thread.is_alive() and outcomes == ["timeout"] * 3
-    done.set()
-    thread.join()
+def test_an_overloaded_udp_proxy_leaves_connections_for_http(nginx, flavour):
+    """If its sessions' timeouts waited for the flood to end, nginx would close idle clients to make room."""
+    port, peer = free_port(), udp_socket()
+    server = nginx(
+        flavour,
+        connections=4096,
+        descriptors=8192,
+        level="warn",
+        stream=f"""server {{ listen 127.0.0.1:{port} udp; proxy_pass 127.0.0.1:{peer.getsockname()[1]};
+                             proxy_requests 1; proxy_timeout 20ms; }}""",
+    )
+    (client,) = server.kept()
+    with udp_flood(port):
+        for _ in range(100):
+            time.sleep(0.01)
+            assert receive(server.send("/ok", client))[0] == 200
+    assert "worker_connections are not enough" not in server.log
+    assert dropped_datagrams(port) > 0
+
+
+def dropped_datagrams(port):
+    (line,) = re.findall(rf"(?m)^ *\d+: 0100007F:{port:04X} .*", Path("/proc/net/udp").read_text())
+    return int(line.split()[-1])
 
 
 def test_listeners_that_give_way_lose_nothing(nginx):

@@ -162,6 +162,32 @@ probe_zeroed(ngx_http_request_t *r)
 }
 
 
+/*
+ * amid?fill=BYTE overwrites an armed event, and amid?free=1 frees one, among
+ * nine sound timers with its deadline and beyond
+ */
+
+static ngx_int_t
+probe_amid(ngx_http_request_t *r)
+{
+    ngx_event_t  *ev;
+
+    probe_arm_counted(3, 50);
+    ev = probe_armed(ngx_alloc(sizeof(ngx_event_t), ngx_cycle->log), 50);
+    probe_arm_counted(3, 50);
+    probe_arm_counted(3, 100);
+
+    if (probe_arg(r, "free")) {
+        ngx_free(ev);
+
+    } else {
+        ngx_memset(ev, probe_arg(r, "fill"), sizeof(ngx_event_t));
+    }
+
+    return probe_reply(r, "done");
+}
+
+
 static ngx_int_t
 probe_copied(ngx_http_request_t *r)
 {
@@ -244,6 +270,7 @@ probe_action_t  probe_mistake_actions[] = {
     { "freed_with_pool", probe_freed_with_pool },
     { "reused", probe_reused },
     { "zeroed", probe_zeroed },
+    { "amid", probe_amid },
     { "copied", probe_copied },
     { "lost_log", probe_lost_log },
     { "no_handler", probe_no_handler },

@@ -12,6 +12,8 @@
 #define probe_string(name)  probe_quote(name)
 
 
+ngx_uint_t  probe_naps;
+
 static ngx_http_output_header_filter_pt  probe_next_header_filter;
 
 
@@ -72,6 +74,18 @@ probe_spin(ngx_int_t usec)
 }
 
 
+void
+probe_nap(ngx_int_t usec)
+{
+    struct timespec  left = { usec / 1000000, usec % 1000000 * 1000 };
+
+    if (usec) {
+        probe_naps++;
+        while (nanosleep(&left, &left) == -1) { /* void */ }
+    }
+}
+
+
 ngx_event_t *
 probe_event(void *memory, ngx_event_handler_pt handler)
 {
@@ -100,6 +114,7 @@ probe_work(ngx_http_request_t *r)
     }
 
     probe_spin(probe_arg(r, "spin"));
+    probe_nap(probe_arg(r, "nap"));
 
     if (probe_arg(r, "stop")) {
         raise(SIGSTOP);
@@ -124,6 +139,7 @@ probe_header_filter(ngx_http_request_t *r)
 {
     if (r->args.len) {
         probe_spin(probe_arg(r, "reply_spin"));
+        probe_nap(probe_arg(r, "reply_nap"));
     }
 
     return probe_next_header_filter(r);
@@ -137,12 +153,13 @@ probe_handler(ngx_http_request_t *r)
     size_t           len;
     ngx_uint_t       i;
     probe_action_t  *action;
-    probe_action_t  *tables[] = { probe_timer_actions, probe_mistake_actions };
+    probe_action_t  *tables[] = { probe_timer_actions, probe_mistake_actions,
+                                  probe_worker_actions, NULL };
 
     name = memrchr(r->uri.data, '/', r->uri.len);
     len = r->uri.data + r->uri.len - ++name;
 
-    for (i = 0; i < 2; i++) {
+    for (i = 0; tables[i]; i++) {
         for (action = tables[i]; action->name; action++) {
             if (ngx_strlen(action->name) == len
                 && ngx_strncmp(action->name, name, len) == 0)
@@ -192,6 +209,29 @@ probe_init_module(ngx_cycle_t *cycle)
 }
 
 
+static ngx_uint_t  probe_at_start;
+
+
+static char *
+probe_at_start_directive(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
+{
+    probe_at_start = 1;
+
+    return NGX_CONF_OK;
+}
+
+
+static ngx_int_t
+probe_init_process(ngx_cycle_t *cycle)
+{
+    if (probe_at_start) {
+        probe_arm_at_start();
+    }
+
+    return NGX_OK;
+}
+
+
 static ngx_int_t
 probe_init(ngx_conf_t *cf)
 {
@@ -219,6 +259,8 @@ static ngx_command_t  probe_commands[] = {
       probe_directive, 0, 0, NULL },
     { ngx_string("probe_early"), NGX_HTTP_MAIN_CONF|NGX_CONF_NOARGS,
       probe_early_directive, 0, 0, NULL },
+    { ngx_string("probe_at_start"), NGX_HTTP_MAIN_CONF|NGX_CONF_NOARGS,
+      probe_at_start_directive, 0, 0, NULL },
     ngx_null_command
 };
 
@@ -231,7 +273,8 @@ ngx_module_t  PROBE_MODULE = {
     .ctx = &probe_ctx,
     .commands = probe_commands,
     .type = NGX_HTTP_MODULE,
-    .init_module = probe_init_module
+    .init_module = probe_init_module,
+    .init_process = probe_init_process
 };
 
 

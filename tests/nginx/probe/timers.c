@@ -13,15 +13,21 @@
 
 typedef struct {
     ngx_event_t             timer;
+    ngx_event_t             rival;
     ngx_http_request_t     *request;
     ngx_peer_connection_t   peer;
     uint64_t                start;
     ngx_uint_t              finished;
+    ngx_int_t               rounds;
+    ngx_uint_t              naps;
+    u_char                  counts[256];
+    u_char                 *counts_end;
 } probe_wait_t;
 
 
 static ngx_uint_t   probe_fired;
 static ngx_int_t    probe_timer_spin;
+static ngx_event_t  probe_long;
 
 static ngx_event_t  probe_tick;
 static ngx_msec_t   probe_tick_period;
@@ -47,6 +53,10 @@ probe_wait_cleanup(void *data)
 
     if (w->timer.timer_set) {
         ngx_del_timer(&w->timer);
+    }
+
+    if (w->rival.timer_set) {
+        ngx_del_timer(&w->rival);
     }
 
     if (w->peer.connection) {
@@ -80,6 +90,32 @@ probe_wait_timer_handler(ngx_event_t *ev)
 
 
 static void
+probe_wait_rival_handler(ngx_event_t *ev)
+{
+    probe_wait_finish(ngx_rbtree_data(ev, probe_wait_t, rival), "rival");
+}
+
+
+static void
+probe_wait_round_handler(ngx_event_t *ev)
+{
+    probe_wait_t  *w = (probe_wait_t *) ev;
+
+    w->counts_end = ngx_slprintf(w->counts_end,
+                                 w->counts + sizeof(w->counts) - 1,
+                                 "%ui ", probe_naps - w->naps);
+    w->naps = probe_naps;
+
+    if (--w->rounds) {
+        ngx_add_timer(ev, probe_arg(w->request, "ms"));
+        return;
+    }
+
+    probe_wait_finish(w, (char *) w->counts);
+}
+
+
+static void
 probe_wait_peer_handler(ngx_event_t *ev)
 {
     u_char             byte;
@@ -91,7 +127,14 @@ probe_wait_peer_handler(ngx_event_t *ev)
 }
 
 
-/* sleep?ms=: with port=, a private timer that races a byte from that port */
+/*
+ * sleep?ms= replies with what ended it, and the microseconds that it took.
+ *
+ *   port=       races a byte from that port
+ *   rival=MSEC  races a timer that is armed pause=MSEC earlier
+ *   again=MSEC  is at once armed again
+ *   rounds=     repeats, and lists how many naps there were in each round
+ */
 
 static ngx_int_t
 probe_sleep(ngx_http_request_t *r)
@@ -131,7 +174,26 @@ probe_sleep(ngx_http_request_t *r)
 
     probe_event(&w->timer, probe_wait_timer_handler)->log = r->connection->log;
     probe_mark(r, &w->timer);
+
+    if (probe_arg(r, "rival")) {
+        probe_event(&w->rival, probe_wait_rival_handler);
+        ngx_add_timer(&w->rival, probe_arg(r, "rival"));
+        probe_nap(1000 * probe_arg(r, "pause"));
+    }
+
+    w->rounds = probe_arg(r, "rounds");
+
+    if (w->rounds) {
+        w->timer.handler = probe_wait_round_handler;
+        w->naps = probe_naps;
+        w->counts_end = w->counts;
+    }
+
     ngx_add_timer(&w->timer, probe_arg(r, "ms"));
+
+    if (probe_arg(r, "again")) {
+        ngx_add_timer(&w->timer, probe_arg(r, "again"));
+    }
 
     r->main->count++;
 
@@ -144,6 +206,37 @@ probe_count_handler(ngx_event_t *ev)
 {
     probe_fired++;
     probe_spin(probe_timer_spin);
+}
+
+
+void
+probe_arm_counted(ngx_uint_t n, ngx_msec_t delay)
+{
+    ngx_event_t  *ev;
+
+    while (n--) {
+        ev = ngx_palloc(ngx_cycle->pool, sizeof(ngx_event_t));
+        ngx_add_timer(probe_event(ev, probe_count_handler), delay);
+    }
+}
+
+
+/* "probe_at_start" arms three short timers, and one that disarm cancels */
+
+void
+probe_arm_at_start(void)
+{
+    probe_arm_counted(3, 50);
+    ngx_add_timer(probe_event(&probe_long, probe_count_handler), 3600000);
+}
+
+
+static ngx_int_t
+probe_disarm(ngx_http_request_t *r)
+{
+    ngx_del_timer(&probe_long);
+
+    return probe_reply(r, "done");
 }
 
 
@@ -296,6 +389,7 @@ probe_watch(ngx_http_request_t *r)
 probe_action_t  probe_timer_actions[] = {
     { "sleep", probe_sleep },
     { "arm", probe_arm },
+    { "disarm", probe_disarm },
     { "count", probe_count },
     { "clock", probe_clock },
     { "tick", probe_tick_start },
