@@ -89,6 +89,14 @@ def test_a_module_that_walks_the_tree_at_any_time_gets_one_from_the_start(nginx,
     assert json.loads(server.get("/json"))["slots"][0]["active"]["timers"] == "rbtree"
 
 
+@pytest.mark.parametrize("scheduling", ["prompt", "stock"])
+def test_handlers_count_as_busy_time_when_another_module_wraps_the_event_method(nginx, scheduling):
+    server = nginx(events=f"evcore_scheduling {scheduling};")
+    server.get("/probe/wrap")
+    assert server.get("/probe/sleep?ms=10&nap=300000").startswith("timeout")
+    assert json.loads(server.get("/json"))["slots"][0]["busy_seconds"] >= 0.3
+
+
 def test_the_accept_mutex_passes_to_a_worker_that_is_free(nginx):
     server = nginx(workers=2, events="accept_mutex on; accept_mutex_delay 20ms;")
     wait_for(lambda: len(json.loads(server.get("/json"))["slots"]) == 2)

@@ -5,6 +5,7 @@ import functools
 import gzip
 import hashlib
 import http.client
+import random
 import time
 from pathlib import Path
 
@@ -102,6 +103,24 @@ def test_a_request_that_comes_after_a_download_ends_before_it(serve, flavour, lo
     assert receive(first)[0] == receive(second)[0] == 200
     wait_for(lambda: {f"/d/{name}", "/ok?light"} <= set(server.served()), "both in the log")
     assert server.served()[-1] == ("/ok?light" if flavour == "stock" else f"/d/{name}")
+
+
+@pytest.mark.parametrize("buffering", ["on", "off"])
+def test_a_request_that_comes_after_a_long_reply_ends_before_it(nginx, upstream, buffering):
+    server = nginx(
+        access_log=ORDER,
+        server=f"""location /d/ {{ proxy_pass http://127.0.0.1:{upstream.port}; proxy_buffering {buffering};
+                                   {GZIP} gzip_comp_level 9; }}""",
+    )
+    # Slow to compress, and short enough to be in nginx's socket all at once.
+    body = bytes(random.Random(0).choices(b"ab", k=60_000))
+    (light,), download, peer = server.kept(), begin(server.port, "/d/"), upstream.accept()
+    with stopped(*server.workers()):
+        peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        server.send("/ok?light", light)
+    assert finish(download) == body
+    wait_for(lambda: {"/d/", "/ok?light"} <= set(server.served()), "both in the log")
+    assert server.served()[-1] == "/d/"
 
 
 CACHE = "proxy_cache c; proxy_cache_valid 1h;"

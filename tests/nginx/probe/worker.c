@@ -51,6 +51,25 @@ static ngx_int_t (*probe_next_process_events)(ngx_cycle_t *cycle,
 
 
 static ngx_int_t
+probe_pass_events(ngx_cycle_t *cycle, ngx_msec_t timer, ngx_uint_t flags)
+{
+    return probe_next_process_events(cycle, timer, flags);
+}
+
+
+/* wraps the event method, as profilers do */
+
+static ngx_int_t
+probe_wrap(ngx_http_request_t *r)
+{
+    probe_next_process_events = ngx_event_actions.process_events;
+    ngx_event_actions.process_events = probe_pass_events;
+
+    return probe_reply(r, "done");
+}
+
+
+static ngx_int_t
 probe_process_events(ngx_cycle_t *cycle, ngx_msec_t timer, ngx_uint_t flags)
 {
     ngx_int_t  rc;
@@ -84,5 +103,6 @@ probe_action_t  probe_worker_actions[] = {
     { "no_connections", probe_no_connections },
     { "quit", probe_quit },
     { "quit_late", probe_quit_late },
+    { "wrap", probe_wrap },
     { NULL, NULL }
 };
