@@ -1,76 +1,111 @@
-"""What a request and an idle minute cost the worker."""
+"""What a request and an idle spell cost the workers."""
 
 import contextlib
 import functools
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import load
-from harness import Nginx, cpu_seconds, receive
+import servers
+from harness import FORMS, Nginx, receive
+from load import Clients, Plan, Scene, Stage, check
+from machine import FLAVOURS
 from results import Case, Row
 
-TABLE = "Worker CPU per keep-alive request, µs"
+TABLE = "Worker CPU per request"
+SECONDS = 0.7
+IDLE_SECONDS = 3
+# More at once would overflow the listener's queue, so the rest of a scene's connections are idle ones.
+MOST_SHORT = 100
+
+KINDS = [
+    Clients("keep-alive"),
+    Clients("short connections", fresh=True),
+    Clients("TLS", listener="tls"),
+    Clients("HTTP/2", listener="h2c", protocol="http2"),
+    Clients("proxy", "/backend/"),
+    Clients("stream", listener="stream-echo", protocol="echo", body=100),
+]
 
 
-def cpu_and_requests(server: Nginx, worker: int) -> tuple[float, int]:
-    status = server.get("/stub")
-    return cpu_seconds(worker), int(status.splitlines()[2].split()[2])
+def cpu_per_request(scene: Scene, repeats: int) -> list[Row]:
+    """All the servers run at once on one core, so that whatever disturbs the machine disturbs each.
 
-
-def cpu_per_request(connections: int, repeats: int) -> list[Row]:
-    """Both workers run at once on one core, so that whatever disturbs the machine disturbs both."""
-    row = Row(TABLE, f"connections: {connections:,}")
-    for repeat in range(2 * repeats):
+    Each repetition has new processes, since a process's layout in memory is worth a percent or so."""
+    row, busy = Row(TABLE, scene.name), scene.clients[0]
+    for repeat in range(repeats):
         with contextlib.ExitStack() as stack:
-            servers = {}
-            for flavour in sorted(load.FLAVOURS, reverse=bool(repeat % 2)):
-                server = load.worker(flavour, events="multi_accept on;", server="location /stub { stub_status; }")
-                servers[load.FLAVOURS[flavour]] = stack.enter_context(server), server.workers()[0]
-            for server, _ in servers.values():
-                stack.enter_context(load.wrk(server.port, "/ok", connections))
-            for server, _ in servers.values():
-                load.accepted(server, connections)
-            time.sleep(0.3)
-            before = {name: cpu_and_requests(*server) for name, server in servers.items()}
-            time.sleep(1.5)
-            for name, server_and_worker in servers.items():
-                cpu, requests = cpu_and_requests(*server_and_worker)
-                row.add(name, (cpu - before[name][0]) / (requests - before[name][1]) * 1e6)
-    row.ratio("evcore / stock", ["evcore"], "stock")
+            turn = repeat % len(FLAVOURS)
+            stages = {flavour: Stage(stack, flavour, scene) for flavour in FLAVOURS[turn:] + FLAVOURS[:turn]}
+            # The first window only fills pools and caches.
+            for seconds in (0.1, SECONDS):
+                before = {flavour: stage.cpu_seconds() for flavour, stage in stages.items()}
+                for stage in stages.values():
+                    stage.start({busy: Plan(seconds)})
+                reports = {flavour: stage.reports([busy]) for flavour, stage in stages.items()}
+            costs = {}
+            for flavour, stage in stages.items():
+                check(reports[flavour])
+                costs[flavour] = (stage.cpu_seconds() - before[flavour]) / reports[flavour][busy].answered
+        row.add("stock, µs", costs["stock"] * 1e6)
+        for form in FORMS:
+            row.add(f"{form} / stock", costs[form] / costs["stock"])
     return [row]
+
+
+def open_and_close(server: Nginx) -> None:
+    with contextlib.ExitStack() as stack:
+        for _ in range(2000):
+            receive(stack.enter_context(server.send("/ok")))
+
+
+# What happened before the spell, and the configuration.
+IDLE: dict[str, tuple[Callable[[Nginx], object], dict[str, Any]]] = {
+    "four workers": (lambda server: None, {"workers": 4}),
+    "four workers, reuseport": (lambda server: None, {"workers": 4, "listen": "reuseport"}),
+    "1,000 timers a minute away": (lambda server: server.get("/probe/arm?n=1000&ms=60000"), {}),
+    "a 100 ms tick": (lambda server: server.get("/probe/tick?ms=100"), {}),
+    "2,000 connections closed, whose timeouts would be due": (open_and_close, {"http": "keepalive_timeout 3s;"}),
+}
+
+
+def sleeps(workers: list[int]) -> int:
+    """Of every thread."""
+    texts = (path.read_text() for pid in workers for path in Path(f"/proc/{pid}/task").glob("*/status"))
+    return sum(int(re.findall(r"^voluntary_ctxt_switches:\s+(\d+)", text, re.M)[0]) for text in texts)
 
 
 def wake_ups(_repeats: int) -> list[Row]:
     """Counted, not timed, so once is enough."""
-    scenes = {
-        "no timers": "/ok",
-        "1,000 timers a minute away": "/probe/arm?n=1000&ms=60000",
-        "1,000 timers an hour away": "/probe/arm?n=1000&ms=3600000",
-        "a 100 ms tick": "/probe/tick?ms=100",
-    }
-    rows = {label: Row("Wake-ups of an idle worker in 3 s", label) for label in scenes}
-
-    def count(pid: int) -> int:
-        return int(re.findall(r"^voluntary_ctxt_switches:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[0])
-
+    rows = [Row(f"Wake-ups of idle workers in {IDLE_SECONDS} s", label) for label in IDLE]
     with contextlib.ExitStack() as stack:
-        servers = {
-            (label, flavour): stack.enter_context(load.worker(flavour)) for label in scenes for flavour in load.FLAVOURS
-        }
-        workers = {key: server.workers()[0] for key, server in servers.items()}
-        for (label, _), server in servers.items():
-            receive(stack.enter_context(server.send(scenes[label])))
-        time.sleep(0.05)
-        before = {key: count(pid) for key, pid in workers.items()}
-        time.sleep(3)
-        for (label, flavour), pid in workers.items():
-            rows[label].add(load.FLAVOURS[flavour], count(pid) - before[label, flavour])
-    return list(rows.values())
+        watched = []
+        for row, (prepare, pieces) in zip(rows, IDLE.values()):
+            for flavour in FLAVOURS:
+                server = stack.enter_context(Nginx(flavour, level="error", connections=4000, **pieces))
+                watched.append((row, flavour, servers.workers(server)))
+                prepare(server)
+        time.sleep(0.2)
+        before = [sleeps(workers) for *_, workers in watched]
+        time.sleep(IDLE_SECONDS)
+        for (row, flavour, workers), count in zip(watched, before):
+            row.add(flavour, sleeps(workers) - count)
+    return rows
+
+
+def scenes() -> Iterator[Scene]:
+    for kind in KINDS:
+        for count in (1, 100, 8000):
+            busy = min(count, MOST_SHORT) if kind.fresh else count
+            idle = [Clients("idle", connections=count - busy)] if busy < count else []
+            yield Scene(f"{kind.name}, {count:,}", [replace(kind, connections=busy, patience=20), *idle])
+    yield Scene("short connections, 100, four workers", [replace(KINDS[1], connections=MOST_SHORT)], {"workers": 4})
 
 
 def cases() -> Iterator[Case]:
-    for connections in (1, 100, 8000):
-        yield Case(f"cpu {connections}", functools.partial(cpu_per_request, connections))
+    for scene in scenes():
+        yield Case(f"cpu {scene.name}", functools.partial(cpu_per_request, scene))
     yield Case("wake-ups", wake_ups)

@@ -1,109 +1,167 @@
-"""Servers and load generators for the benchmarks of a running nginx. All of it is on loopback."""
+"""Puts a scene on a server: starts both, and runs windows of load. All of it is on loopback."""
 
+import bisect
 import contextlib
-import functools
-import re
-import signal
-import socket
+import itertools
+import json
 import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from harness import Nginx, descriptors, scratch
-from results import LOAD_CORE, WORKER_CORE
+import servers
+from harness import Nginx, free_port, is_running
+from machine import LOAD_CORE, crate
 
-FLAVOURS = {"stock": "stock", "patched": "evcore"}
-# No generator outlives this, whatever becomes of the benchmark.
-LONGEST = 60
-FOR_EVER = "keepalive_requests 1000000000;"
-
-
-def worker(flavour: str, *, http: str = "", **pieces: Any) -> Nginx:
-    return Nginx(flavour, wrapper=WORKER_CORE, connections=18_000, level="error", http=FOR_EVER + http, **pieces)
+# Whatever runs so is put aside at once for any other process on its core.
+IN_BACKGROUND = ["chrt", "--idle", "0"]
+# No window is longer than this, whatever becomes of the benchmark.
+LONGEST = 60.0
 
 
-def origin(**pieces: Any) -> Nginx:
-    """A stock nginx on the load's core, to be proxied to."""
-    return Nginx(
-        "stock", wrapper=LOAD_CORE, connections=18_000, level="error", http=f"{FOR_EVER} sendfile on;", **pieces
-    )
+@dataclass(frozen=True)
+class Clients:
+    """A group of clients that are all alike. `Spec` in loadgen/src/session.rs explains most of the fields."""
+
+    name: str
+    path: str = "/ok"
+    connections: int = 1
+    listener: str = "http"
+    protocol: str = "http1"
+    body: int = 0
+    streams: int = 1
+    fresh: bool = False
+    patience: float = 3
+    # The mean pause before each request. Clients that have one keep it at every level of load.
+    think: float = 0
+    # These take more of the worker than the scene's other clients, so they may be made to wait for them.
+    heavy: bool = False
 
 
-def proxy_to(port: int) -> dict[str, str]:
-    return {
-        "http": f"upstream origin {{ server 127.0.0.1:{port}; keepalive 4000; {FOR_EVER} }}",
-        "server": 'location /proxy/ { proxy_pass http://origin/; proxy_http_version 1.1; proxy_set_header Connection ""; }',
-    }
+@dataclass(frozen=True)
+class Scene:
+    name: str
+    clients: Sequence[Clients]
+    # Additions to the configuration in servers.py.
+    nginx: Mapping[str, Any] = field(default_factory=dict)
+    lua: bool = False
 
 
-@functools.cache
-def files() -> Path:
-    """A directory with a sparse `huge`, and a `text` that takes gzip a few milliseconds."""
-    directory = Path(scratch().name, "files")
-    directory.mkdir()
-    with open(directory / "huge", "wb") as huge:
-        huge.truncate(1 << 40)
-    (directory / "text").write_text("".join(f"{n * n * 2654435761 % 10**9} " for n in range(6000)))
-    return directory
+@dataclass(frozen=True)
+class Plan:
+    """`Plan` in loadgen/src/window.rs explains this."""
+
+    seconds: float
+    think: float = 0
+    arrivals: float = 0
+    seed: int = 0
 
 
-class Generator:
-    """A process on the load's core, which prints its figures when it is interrupted."""
+@dataclass(frozen=True)
+class Report:
+    """How a group fared in a window."""
 
-    def __init__(self, *command: str | int) -> None:
-        words = ["timeout", "-s", "INT", str(LONGEST), *LOAD_CORE, *map(str, command)]
-        self.process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        self.output = ""
+    answered: int
+    seconds: float
+    errors: dict[str, int]
+    # Milliseconds, and how many answers took that long.
+    waits: list[tuple[float, int]]
 
-    def __enter__(self) -> "Generator":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        ended_early = self.process.poll() is not None
-        self.process.send_signal(signal.SIGINT)
-        self.output = self.process.communicate()[0]
-        if ended_early:
-            raise RuntimeError(f"{self.process.args!r} ended early:\n{self.output[-2000:]}")
-
-    def latency(self, percent: int) -> float:
-        """wrk's, in milliseconds."""
-        figure, unit = re.findall(rf"^ +{percent}% +([\d.]+)(\w+)", self.output, re.M)[0]
-        return float(figure) * {"us": 0.001, "ms": 1, "s": 1000}[unit]
-
+    @property
     def rate(self) -> float:
-        return float(re.findall(r"Requests/sec: +([\d.]+)", self.output)[0])
+        return self.answered / self.seconds
 
 
-def wrk(port: int, path: str, connections: int, *options: str, scheme: str = "http") -> Generator:
-    url = f"{scheme}://127.0.0.1:{port}{path}"
-    return Generator("wrk", "-t1", f"-c{connections}", f"-d{LONGEST}s", "--timeout", "30s", "--latency", *options, url)
+def wait(share: float, *reports: Report) -> float:
+    """The milliseconds within which this share of the answers came."""
+    waits = sorted(pair for report in reports for pair in report.waits)
+    totals = list(itertools.accumulate(count for _, count in waits))
+    return waits[bisect.bisect_left(totals, share * totals[-1])][0]
 
 
-def udp_flood(port: int) -> Generator:
-    return Generator(sys.executable, __file__, port)
+def check(reports: Mapping[Clients, Report]) -> None:
+    """For the benchmarks in which a failed request would make the figures wrong."""
+    for clients, report in reports.items():
+        if report.errors or not report.answered:
+            raise RuntimeError(f"the {clients.name!r} clients had {report.answered} answers, and {report.errors}")
 
 
-def accepted(server: Nginx, count: int) -> None:
-    """Waits until the worker holds this many connections; one that is saturated accepts slowly."""
-    pid, end = server.workers()[0], time.monotonic() + 10
-    while descriptors(pid) < count and time.monotonic() < end:
-        time.sleep(0.05)
+class Loadgen:
+    """One process of the load generator."""
+
+    def __init__(self, stack: contextlib.ExitStack, wrapper: list[str], *arguments: object) -> None:
+        command = [*wrapper, str(crate("loadgen") / "loadgen"), *map(str, arguments)]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.process = stack.enter_context(process)
+        stack.callback(process.kill)
+        self.read()
+
+    def write(self, line: str = "") -> None:
+        print(line, file=self.process.stdin, flush=True)
+
+    def read(self) -> Any:
+        assert self.process.stdout
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"the load generator failed: {self.process.args!r}")
+        return json.loads(line)
 
 
-@contextlib.contextmanager
-def control(server: Nginx) -> Iterator[socket.socket]:
-    """A connection that is open before the load begins."""
-    with server.send("/ok") as connection:
-        connection.recv(4096)
-        yield connection
+class Stage:
+    """A server with a scene's upstreams, and its clients connected.
 
+    With `favour_light`, heavy clients and their upstreams do not hold up light ones on the core that
+    they share. The light ones then have the upstream "quiet" to themselves."""
 
-if __name__ == "__main__":
-    with socket.socket(type=socket.SOCK_DGRAM) as udp, contextlib.suppress(KeyboardInterrupt):
-        # Segmentation offload sends 64 datagrams a call, which no worker can keep up with.
-        udp.setsockopt(socket.SOL_UDP, 103, 32)
-        for _ in range(50_000_000):
-            udp.sendto(bytes(32 * 64), ("127.0.0.1", int(sys.argv[1])))
+    nginx: Nginx
+
+    def __init__(self, stack: contextlib.ExitStack, flavour: str, scene: Scene, favour_light: bool = False) -> None:
+        self.scene = scene
+        heavy = [*LOAD_CORE, *IN_BACKGROUND] if favour_light else LOAD_CORE
+        ports = servers.choose_ports()
+        ports["origin"] = stack.enter_context(servers.origin(ports, heavy)).port
+        self.backend = Loadgen(stack, heavy, "backend", ports["backend"], ports["echo"])
+        Loadgen(stack, LOAD_CORE, "backend", ports["quiet"], ports["quiet-echo"])
+        if flavour == "HAProxy":
+            ports["http"] = free_port()
+            self.workers = [stack.enter_context(servers.haproxy(ports))]
+        else:
+            self.nginx = stack.enter_context(servers.nginx(flavour, ports, scene.nginx, scene.lua))
+            self.workers, ports["http"] = servers.workers(self.nginx), self.nginx.port
+
+        self.groups: dict[Clients, Loadgen] = {}
+        for clients in scene.clients:
+            spec = {key: value for key, value in asdict(clients).items() if key not in ("name", "think", "heavy")}
+            key = servers.KEYS.get(spec.pop("listener"))
+            spec |= {"port": ports[clients.listener], "certificate": key and str(servers.certificate(key))}
+            self.groups[clients] = Loadgen(stack, heavy if clients.heavy else LOAD_CORE, "clients", json.dumps(spec))
+
+    def start(self, plans: Mapping[Clients, Plan]) -> None:
+        for clients, plan in plans.items():
+            self.groups[clients].write(json.dumps(asdict(plan)))
+
+    def reports(self, groups: Sequence[Clients], stop: bool = False) -> dict[Clients, Report]:
+        """Waits for these groups' windows to end, or with `stop` ends them."""
+        for clients in groups if stop else []:
+            self.groups[clients].write()
+        found = {clients: Report(**self.groups[clients].read()) for clients in groups}
+        if not all(map(is_running, self.workers)):
+            raise RuntimeError(f"a worker died in {self.scene.name!r}:\n{self.nginx.log[-2000:]}")
+        return found
+
+    def cpu_seconds(self) -> float:
+        """The workers' own CPU clocks, which unlike the figures in /proc are exact while they run."""
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.workers)
+
+    def connects(self) -> int:
+        self.backend.write()
+        return int(self.backend.read())
+
+    @contextlib.contextmanager
+    def ticking(self) -> Iterator[list[tuple[float, float]]]:
+        """Runs a 20 ms timer. Afterwards the list has each tick's interval and lateness, in milliseconds."""
+        ticks: list[tuple[float, float]] = []
+        self.nginx.get("/probe/tick?ms=20")
+        yield ticks
+        lines = self.nginx.get("/probe/ticks").splitlines()
+        ticks += ((int(interval) / 1000, int(late) / 1000) for interval, late in map(str.split, lines))

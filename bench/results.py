@@ -4,10 +4,6 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-# The worker under test has one core to itself, and all that loads it has the other.
-WORKER_CORE = ["taskset", "-c", "0"]
-LOAD_CORE = ["taskset", "-c", "1"]
-
 
 @dataclass
 class Row:
@@ -25,38 +21,50 @@ class Row:
 
     def ratio(self, column: str, above: list[str], below: str) -> None:
         """Adds a column that compares within each repetition, with the least of `above`."""
-        least = map(min, zip(*(self.samples[name] for name in above)))
-        self.samples[column] = [a / b for a, b in zip(least, self.samples[below])]
+        if all(name in self.samples for name in (*above, below)):
+            least = map(min, zip(*(self.samples[name] for name in above)))
+            self.samples[column] = [a / b for a, b in zip(least, self.samples[below])]
 
     def cell(self, column: str) -> str:
         """The median, and half the range as a share of it."""
         if column not in self.samples:
             return ""
         figures, median = self.samples[column], self.median(column)
-        text = f"{median:,.0f}" if abs(median) >= 100 else f"{median:.3g}"
         spread = (max(figures) - min(figures)) / 2
         if not spread:
-            return text
-        return f"{text} ±{100 * spread / abs(median):.0f}%" if median else f"{text} ±{spread:.2g}"
+            return number(median)
+        return f"{number(median)} ±{100 * spread / abs(median):.0f}%" if median else f"0 ±{number(spread)}"
 
 
 @dataclass
 class Case:
     name: str
     run: Callable[[int], list[Row]]
+    lua: bool = False
+
+
+def number(figure: float) -> str:
+    return f"{figure:,.0f}" if abs(figure) >= 100 else f"{figure:.3g}"
 
 
 def percentile(figures: list[float], share: float) -> float:
     return sorted(figures)[min(len(figures) - 1, int(share * len(figures)))]
 
 
-def markdown(rows: list[Row]) -> Iterator[str]:
-    for table in dict.fromkeys(row.table for row in rows):
-        members = [row for row in rows if row.table == table]
-        columns = list(dict.fromkeys(column for row in members for column in row.samples))
-        grid = [["", *columns], *([row.label, *map(row.cell, columns)] for row in members)]
-        widths = [max(3, *map(len, column)) for column in zip(*grid)]
-        grid.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-        yield f"\n### {table}\n"
-        for first, *cells in grid:
-            yield f"| {' | '.join([first.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])} |"
+def markdown(grid: list[list[str]]) -> str:
+    """A table whose first line is its heading."""
+    widths = [max(3, *map(len, column)) for column in zip(*grid)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    return "".join(
+        f"| {' | '.join([first.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])} |\n"
+        for first, *cells in [grid[0], rule, *grid[1:]]
+    )
+
+
+def tables(rows: list[Row]) -> Iterator[tuple[str, str]]:
+    """Each table's title and text."""
+    for title in dict.fromkeys(row.table for row in rows):
+        members = [row for row in rows if row.table == title]
+        widest_first = sorted(members, key=lambda row: -len(row.samples))
+        columns = list(dict.fromkeys(column for row in widest_first for column in row.samples))
+        yield title, markdown([["", *columns], *([row.label, *map(row.cell, columns)] for row in members)])

@@ -1,91 +1,138 @@
 """The timer stores, one operation at a time. bench/timers has the driver."""
 
+import contextlib
 import functools
+import math
 import os
+import re
+import shlex
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import BUILD, ROOT, binary, scratch, shared_object
-from results import WORKER_CORE, Case, Row
+from harness import FORMS, MODULE, ROOT, binary, compiler, scratch, shared_object, tree
+from load import Clients, Plan, Scene, Stage, check
+from machine import WORKER_CORE, crate
+from results import Case, Row
 
 SOURCE = ROOT / "bench/timers"
-PEERS = ["libev", "libuv", "libevent", "tokio"]
-LIBRARIES = {"libev": "-lev", "libuv": "-luv", "libevent": "-levent_core"}
-SIZES = {"1": 1, "100": 100, "10k": 10_000, "100k": 100_000, "1M": 1_000_000, "10M": 10_000_000}
-FOUR_SIZES = ["100", "10k", "100k", "1M"]
-
-CHURN = {
-    "cancel+arm": "Cancel + arm, ns",
-    "re-arm": "Re-arm, ns",
-    "cancel+arm/connection": "Cancel + arm of a connection's timeout, ns",
-    "re-arm/connection": "Re-arm of a connection's timeout, ns",
+SIZES = {"100": 100, "10k": 10_000, "100k": 100_000, "1M": 1_000_000}
+ODD_SIZES = {"3k": 3000, "300k": 300_000}
+LIBRARIES = {"libev": "-lev", "libuv": "-luv", "libevent": "-levent_core", "tokio": "-l:libdelay_queue.a"}
+# For each store that is nginx's: the headers that the driver is built with, and the nginx that runs it.
+NGINX = {
+    "patched": ("patched", "patched"),
+    "module": ("stock", "module"),
+    "prebuilt": ("stock", "patched"),
+    "rbtree": ("stock", "stock"),
 }
+OF_NGINX = ["floor", *(store for store, (_, flavour) in NGINX.items() if flavour in ("stock", *FORMS))]
+# As in timers/nginx.h.
+SPARE_CONNECTIONS = 16
+
+CONNECTIONS = "A connection's timeout, ns"
+OTHERS = "Other timers, ns"
+MOVING = "With the clock moving, ns a timer"
+PAUSES = "Longest pause for upkeep with 1M timers, µs"
+CANCEL_AND_ARM = "cancel + arm"
+RE_ARM = "re-arm"
+
+RECORDED_CONNECTIONS = 18_000
+MIXED_LOAD = [
+    Clients("browsers", "/files/page", 4000, think=0.5),
+    Clients("API", "/pool/slow", 500, think=0.1),
+    Clients("short", connections=100, fresh=True, think=0.1),
+    Clients("HTTP/2", "/backend/", 100, "h2", "http2", streams=4, think=0.2),
+    Clients("WebSockets", "/websocket", 1000, protocol="websocket", body=100, think=0.5),
+    Clients("sessions", "", 1000, "stream-echo", "echo", body=100, think=0.5),
+    Clients("uploads", "/backend/", 4, body=1_000_000, think=0.2),
+    Clients("downloads", "/origin/1MB", 4, think=0.2),
+]
 
 
 @functools.cache
-def delay_queue() -> Path:
-    target = BUILD / "delay-queue"
-    manifest = ROOT / "bench/delay-queue/Cargo.toml"
-    subprocess.run(
-        ["cargo", "build", "-q", "--release", "--locked", "--manifest-path", manifest, "--target-dir", target],
-        check=True,
-    )
-    return target / "release/libdelay_queue.a"
+def recording() -> Path:
+    """Links stock nginx's own objects with recorder.c, and runs the mixed load on that."""
+    trace, program = Path(scratch().name, "trace"), Path(scratch().name, "recording-nginx")
+    trace.touch()
+    trace.chmod(0o666)
+    makefile = (tree("stock") / "objs/Makefile").read_text().replace("\\\n", " ")
+    objects = shlex.split(re.findall(r"\$\(LINK\) -o objs/nginx(.*)", makefile)[0])
+    wraps = "-Wl,--wrap=ngx_rbtree_insert,--wrap=ngx_rbtree_delete"
+    command = [*compiler("stock"), "-o", str(program), f'-DTRACE="{trace}"', str(SOURCE / "recorder.c"), wraps]
+    subprocess.run([*command, *objects], cwd=tree("stock"), check=True)
+
+    with contextlib.ExitStack() as stack:
+        pieces = {"binary": program, "connections": RECORDED_CONNECTIONS}
+        stage = Stage(stack, "stock", Scene("recording", MIXED_LOAD, pieces))
+        stage.start({clients: Plan(2, clients.think) for clients in MIXED_LOAD})
+        check(stage.reports(MIXED_LOAD))
+    return trace
 
 
-def measure(store: str, work: str, deadlines: str, count: int, seed: int) -> float:
-    """`prebuilt` is the very module that `rbtree` is, loaded into the patched nginx."""
-    header = "nginx" if store in ("rbtree", "evcore", "prebuilt") else store
-    library = delay_queue() if store == "tokio" else LIBRARIES.get(store, "-lm")
-    headers = "patched" if store == "evcore" else "stock"
-    module = shared_object(headers, "-O2", f'-DSTORE="{header}.h"', SOURCE / "driver.c", library, "-lm")
+def measure(store: str, work: str, count: int, seed: int) -> float:
+    """`work` is "WORK OWNER DEADLINES", which driver.c explains."""
+    headers, flavour = NGINX.get(store, NGINX["rbtree"])
+    source = f'-DSTORE="{"nginx" if store in NGINX else store}.h"'
+    search = [f"-L{crate('delay-queue')}"] if store == "tokio" else []
+    driver = shared_object(headers, "-O2", source, SOURCE / "driver.c", *search, LIBRARIES.get(store, "-ldl"), "-lm")
     configuration = Path(scratch().name, "store.conf")
     configuration.write_text(f"""
-        load_module {module}; env BENCH; daemon off; master_process off; pid store.pid; error_log stderr error;
-        events {{ worker_connections {count + 8 if "connection" in work else 8}; }}""")
-    nginx = binary("patched" if store in ("evcore", "prebuilt") else "stock")
-    command = [*WORKER_CORE, str(nginx), "-p", scratch().name, "-c", str(configuration), "-e", "stderr"]
-    return float(subprocess.check_output(command, env=os.environ | {"BENCH": f"{work} {deadlines} {count} {seed}"}))
+        {f"load_module {MODULE};" if flavour == "module" else ""}
+        load_module {driver}; env BENCH; daemon off; master_process off; pid store.pid; error_log stderr error;
+        events {{ worker_connections {SPARE_CONNECTIONS + (count if "connection" in work else 0)}; }}""")
+
+    command = [*WORKER_CORE, str(binary(flavour)), "-p", scratch().name, "-c", str(configuration), "-e", "stderr"]
+    with open(recording() if work.startswith("replay") else os.devnull, "rb") as trace:
+        environment = os.environ | {"BENCH": f"{work} {count} {seed}"}
+        figure = float(subprocess.check_output(command, stdin=trace, env=environment, timeout=120))
+    if math.isnan(figure):
+        raise RuntimeError(f"the store {store!r} did not fire the timers that it should have, in {work!r}")
+    return figure
 
 
-def case(table: str, work: str, deadlines: str, size: str, stores: list[str]) -> Case:
+def case(table: str, label: str, work: str, count: int, stores: list[str]) -> Case:
     def run(repeats: int) -> list[Row]:
-        row = Row(table, f"{deadlines}, {size}")
+        row = Row(table, label)
         for seed in range(repeats):
             for store in stores:
-                row.add(store, measure(store, work, deadlines, SIZES[size], seed))
-        if "rbtree" in stores:
-            row.ratio("x rbtree", ["rbtree"], "evcore")
-        if "libev" in stores:
-            row.ratio("x best peer", [peer for peer in PEERS if peer in stores], "evcore")
-        if "prebuilt" in stores:
-            row.ratio("prebuilt x rbtree", ["rbtree"], "prebuilt")
-        if work == "cancel+arm" and "rbtree" not in stores:
-            row.ratio("evcore / floor", ["evcore"], "floor")
+                row.add(store, measure(store, work, count, seed))
+        for form in FORMS:
+            row.ratio(f"rbtree / {form}", ["rbtree"], form)
+        row.ratio("best library / patched", list(LIBRARIES), "patched")
         return [row]
 
-    return Case(f"store {work} {deadlines} {size}", run)
+    kind = {CONNECTIONS: "connection", OTHERS: "other", MOVING: "clock", PAUSES: "pause"}[table]
+    return Case(f"store {kind} {label}", run)
 
 
 def cases() -> Iterator[Case]:
-    for work, table in CHURN.items():
-        own = "connection" in work
-        stores = ["floor", "evcore", "rbtree"] if own else ["floor", "evcore", "prebuilt", "rbtree", *PEERS]
-        for deadlines in ["defaults", "hours", *(["equal"] if own else ["uniform", "heavy-tailed", "equal"])]:
-            for size in FOUR_SIZES if deadlines in ("defaults", "hours") else ["100", "100k"]:
-                yield case(table, work, deadlines, size, stores)
-    for size in ["1M", "10M"]:
-        yield case("Growth of cancel + arm, ns", "cancel+arm", "uniform", size, ["floor", "evcore"])
+    every = [*OF_NGINX, *LIBRARIES]
+    for table, owner, stores in [(CONNECTIONS, "connection", every), (OTHERS, "other", OF_NGINX)]:
+        for label, work in [(CANCEL_AND_ARM, "cancel+arm"), (RE_ARM, "re-arm")]:
+            for size, count in SIZES.items():
+                yield case(table, f"{label}, {size}", f"{work} {owner} defaults", count, stores)
+        for size, count in ODD_SIZES.items():
+            yield case(table, f"heavy-tailed, {size}", f"cancel+arm {owner} heavy-tailed", count, stores)
+        for size in SIZES if owner == "connection" else ["100", "100k"]:
+            yield case(table, f"re-arm by 10 ms, {size}", f"nudge {owner} defaults", SIZES[size], OF_NGINX)
+        for size in ["100", "100k"]:
+            yield case(table, f"a handler that arms one, {size}", f"single {owner} defaults", SIZES[size], OF_NGINX)
+    yield case(OTHERS, "a handler that arms none", "nothing other defaults", 100, OF_NGINX)
 
-    three = ["floor", "evcore", "rbtree"]
-    for size in ["100k", "1M"]:
+    yield case(MOVING, "recorded load, an operation", "replay connection recorded", RECORDED_CONNECTIONS, OF_NGINX)
+    for size, count in SIZES.items():
+        yield case(MOVING, f"a timeout's life, {size}", "life connection equal", count, OF_NGINX)
+    for owner, whose in [("connection", "timeouts"), ("other", "other timers")]:
         for deadlines in ["uniform", "equal"]:
-            yield case("Expiry over 60 s, ns a timer", "expiry", deadlines, size, three)
-        for deadlines in ["mostly-cancelled", "mostly-expiring"]:
-            yield case("A timer's whole life, ns", "life", deadlines, size, three)
-    for deadlines in ["uniform", "hours"]:
-        for size in ["1", "100", "1M"]:
-            yield case("ngx_event_find_timer, ns", "find", deadlines, size, three)
-    for deadlines in ["ms-to-days", "equal"]:
-        yield case("Longest pause for upkeep, µs of CPU", "pause", deadlines, "1M", ["evcore"])
+            for size in ["100", "10k", "1M"]:
+                label = f"expiry of {whose}, {deadlines}, {size}"
+                yield case(MOVING, label, f"expiry {owner} {deadlines}", SIZES[size], [*FORMS, "rbtree"])
+
+    for label, work in [
+        ("timeouts, all cancelled", "connection cancelled"),
+        ("timeouts, all postponed", "connection postponed"),
+        ("other timers, all due in an hour", "other equal"),
+        ("other timers, due in 1 ms to 3 days", "other spread"),
+    ]:
+        yield case(PAUSES, label, f"pause {work}", SIZES["1M"], FORMS)

@@ -2,127 +2,63 @@
 
 import contextlib
 import functools
+import itertools
+import statistics
 import time
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import load
-from harness import Nginx, free_port, receive, tls
+from load import Clients, Plan, Scene, Stage
+from machine import FLAVOURS
 from results import Case, Row, percentile
 
-# The bounds of SRS's histogram, in milliseconds.
-BOUNDS = [15, 21, 25, 30, 35, 40, 80, 160]
-BUCKETS = [*(f"≤{bound}" for bound in BOUNDS), f">{BOUNDS[-1]}"]
 TABLE = "A 20 ms tick under load"
-HISTOGRAM = "Intervals of a 20 ms tick, % by milliseconds"
-WARM_UP = 1
-SECONDS = 2
-STORM = "multi_accept on;"
+RATE = "ticks/s"
+LATENESS = "p99 ms late"
+# The timer has been repeating for this long when the load begins.
+LEAD = 0.1
+WARM_UP = 0.2
+SECONDS = 1
+MULTI_ACCEPT = {"events": "multi_accept on;"}
 
-# Gives the server, and a function that starts the load on it.
-Scene = Iterator[tuple[Nginx, Callable[[], load.Generator]]]
-
-
-def keep_alive(flavour: str) -> Scene:
-    with load.worker(flavour, events=STORM) as server:
-        yield server, lambda: load.wrk(server.port, "/ok?spin=200", 1000)
-
-
-def proxy(cost: str, flavour: str) -> Scene:
-    # The origin has the probe too, so it gets the request without its arguments.
-    with load.origin() as origin:
-        pieces = load.proxy_to(origin.port)
-        location = pieces["server"].replace("http://origin/", "http://origin/ok?")
-        with load.worker(flavour, events=STORM, http=pieces["http"], server=location) as server:
-            yield server, lambda: load.wrk(server.port, f"/proxy/x?{cost}=200", 1000)
-
-
-def udp_flood(flavour: str) -> Scene:
-    port = free_port()
-    with load.worker(flavour, events=STORM, stream=f"server {{ listen 127.0.0.1:{port} udp; return x; }}") as server:
-        yield server, lambda: load.udp_flood(port)
-
-
-def connection_storm(flavour: str) -> Scene:
+REQUESTS = Clients("requests", "/ok?spin=200", 1000)
+SCENES = [
+    Scene("200 µs requests", [REQUESTS]),
+    Scene("the same, keepalive_min_timeout", [REQUESTS], {"http": "keepalive_min_timeout 5s;"}),
+    Scene("200 µs proxied replies", [Clients("replies", "/backend/?reply_spin=200", 1000)]),
+    Scene("200 µs cosocket replies", [Clients("replies", "/lua/cosocket?reply_spin=200", 1000)], lua=True),
+    Scene("5,000 stream sessions", [Clients("sessions", "", 5000, "stream-echo", "echo", body=100)]),
+    Scene("UDP flood", [Clients("flood", "", 1, "udp", "flood", body=32)], MULTI_ACCEPT),
     # With "deferred" each request is handled inside the accept loop.
-    with load.worker(flavour, events=STORM, listen="deferred") as server:
-        yield server, lambda: load.wrk(server.port, "/ok?spin=200", 1000, "-H", "Connection: close")
+    Scene(
+        "connection storm", [Clients("storm", "/ok?spin=200", 1000, fresh=True)], MULTI_ACCEPT | {"listen": "deferred"}
+    ),
+]
 
 
-def http3_download(flavour: str) -> Scene:
-    port = free_port()
-    site = f"server {{ listen 127.0.0.1:{port} quic; {tls()} root {load.files()}; http3_stream_buffer_size 2m; }}"
-    windows = [f"--max-{name}=64M" for name in ("data", "stream-data-bidi-local")]
-    with load.worker(flavour, http=site) as server:
-        yield (
-            server,
-            lambda: load.Generator("gtlsclient", "-q", *windows, "127.0.0.1", port, f"https://127.0.0.1:{port}/huge"),
-        )
+def observe(stage: Stage) -> dict[str, float]:
+    with stage.ticking() as ticks:
+        time.sleep(LEAD)
+        stage.start(dict.fromkeys(stage.groups, Plan(WARM_UP + SECONDS)))
+        stage.reports(stage.scene.clients)
+
+    # Every interval that overlaps the window counts, however long it went on.
+    start = 1000 * (LEAD + WARM_UP)
+    ends = itertools.accumulate(interval for interval, _ in ticks)
+    inside = [tick for tick, end in zip(ticks, ends) if end > start and end - tick[0] < start + 1000 * SECONDS]
+    intervals, lateness = map(list, zip(*inside))
+    return {RATE: 1000 / statistics.mean(intervals), LATENESS: percentile(lateness, 0.99)}
 
 
-def stream_proxy(flavour: str) -> Scene:
-    port = free_port()
-    with load.origin(server=f"location /huge {{ root {load.files()}; }}") as origin:
-        stream = f"server {{ listen 127.0.0.1:{port}; proxy_pass 127.0.0.1:{origin.port}; proxy_buffer_size 4k; }}"
-        with load.worker(flavour, stream=stream) as server:
-            yield server, lambda: load.Generator("curl", "-s", "-o", "/dev/null", f"http://127.0.0.1:{port}/huge")
-
-
-REQUESTS: dict[str, Callable[[str], Scene]] = {
-    "keep-alive": keep_alive,
-    "proxy, dear requests": functools.partial(proxy, "spin"),
-    "proxy, dear replies": functools.partial(proxy, "reply_spin"),
-}
-FLOODS: dict[str, Callable[[str], Scene]] = {
-    "UDP flood": udp_flood,
-    "connection storm": connection_storm,
-    "HTTP/3 download": http3_download,
-    "stream proxy": stream_proxy,
-}
-
-
-def observe(scene: Callable[[str], Scene], flavour: str, kind: int, row: Row, histogram: Row) -> None:
-    with contextlib.contextmanager(scene)(flavour) as (server, start_load), load.control(server) as control:
-        receive(server.send(f"/probe/tick?ms=20&kind={kind}", control))
-        start = time.monotonic()
-        with start_load() as generator:
-            time.sleep(WARM_UP + SECONDS)
-            end = time.monotonic() - start
-        # A flood can keep stock from answering at all, so ask after it, and cut out its time.
-        time.sleep(0.03)
-        lines = receive(server.send("/probe/ticks", control))[1].splitlines()
-
-    elapsed, intervals, lateness = 0.0, [], []
-    for interval, late in ((int(a) / 1000, int(b) / 1000) for a, b in map(str.split, lines)):
-        if elapsed + interval >= 1000 * WARM_UP and elapsed <= 1000 * end:
-            intervals.append(interval)
-            lateness.append(late)
-        elapsed += interval
-    row.add("ticks/s", 1000 * len(intervals) / sum(intervals))
-    row.add("p99 lateness, ms", percentile(lateness, 0.99))
-    row.add("p99 interval, ms", percentile(intervals, 0.99))
-    if "Latency Distribution" in generator.output:
-        row.add("requests/s", generator.rate())
-        row.add("request p99, ms", generator.latency(99))
-    histogram.samples.setdefault("intervals", []).extend(intervals)
-
-
-def case(name: str, scene: Callable[[str], Scene], kinds: dict[str, int]) -> Case:
-    def run(repeats: int) -> list[Row]:
-        variants = [("stock", "stock", 0), *((label, "patched", kind) for label, kind in kinds.items())]
-        rows = [(Row(TABLE, f"{name}: {v[0]}"), Row(HISTOGRAM, f"{name}: {v[0]}")) for v in variants]
+def run(scene: Scene, repeats: int) -> list[Row]:
+    row = Row(TABLE, scene.name)
+    with contextlib.ExitStack() as stack:
+        stages = {flavour: Stage(stack, flavour, scene) for flavour in FLAVOURS}
         for _ in range(repeats):
-            for (_label, flavour, kind), pair in zip(variants, rows):
-                observe(scene, flavour, kind, *pair)
-        for _row, histogram in rows:
-            buckets = [bisect_left(BOUNDS, interval) for interval in histogram.samples.pop("intervals")]
-            for index, column in enumerate(BUCKETS):
-                histogram.add(column, 100 * buckets.count(index) / len(buckets))
-        return [row for pair in rows for row in pair]
-
-    return Case(f"tick {name}", run)
+            figures = {flavour: observe(stage) for flavour, stage in stages.items()}
+            for column, flavour in itertools.product((RATE, LATENESS), FLAVOURS):
+                row.add(f"{column}: {flavour}", figures[flavour][column])
+    return [row]
 
 
 def cases() -> Iterator[Case]:
-    yield from (case(name, scene, {"unmarked": 0, "pacing": 1}) for name, scene in REQUESTS.items())
-    yield from (case(name, scene, {"pacing": 1}) for name, scene in FLOODS.items())
+    return (Case(f"tick {scene.name}", functools.partial(run, scene), scene.lua) for scene in SCENES)

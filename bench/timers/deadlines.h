@@ -9,6 +9,8 @@
 
 #define HOUR  3600000
 
+#define is(name, text)  (strcmp(name, text) == 0)
+
 
 static uint64_t  random_state;
 
@@ -41,28 +43,14 @@ next_delay(const char *name, uint32_t last)
 {
     /* a keep-alive connection: the read timeout, then keepalive_timeout */
 
-    if (strcmp(name, "defaults") == 0) {
+    if (is(name, "defaults")) {
         return last == 60000 ? 75000 : 60000;
-    }
-
-    if (strcmp(name, "equal") == 0) {
-        return 60000;
-    }
-
-    if (strcmp(name, "uniform") == 0) {
-        return 5000 + below(55000);
     }
 
     /* Pareto from 5 s: a tenth are over a minute, and a few over a day */
 
-    if (strcmp(name, "heavy-tailed") == 0) {
+    if (is(name, "heavy-tailed")) {
         return fmin(5000 / pow(fraction(), 1 / 0.9), 240.0 * HOUR);
-    }
-
-    /* WebSockets behind proxy_read_timeout 1h or 2h */
-
-    if (strcmp(name, "hours") == 0) {
-        return last == HOUR ? 2 * HOUR : HOUR;
     }
 
     abort();
@@ -76,5 +64,5 @@ aged_delay(const char *name)
 {
     uint32_t  delay = next_delay(name, 0);
 
-    return strcmp(name, "equal") == 0 ? delay : 5000 + below(delay - 4999);
+    return 5000 + below(delay - 4999);
 }

@@ -3,10 +3,11 @@
  * Times one timer store.  Every store is measured as an nginx module, so that
  * nginx's are reached exactly as modules reach them: STORE names its header.
  *
- *     BENCH="WORK DEADLINES COUNT SEED" nginx ...
+ *     BENCH="WORK OWNER DEADLINES COUNT SEED" nginx ...
  *
- * prints one figure from init_process, and exits.  A store's header defines
- * store_timer_t and the store_ functions used below.
+ * prints one figure, and exits.  OWNER is "connection" for the connections' own
+ * read events, or "other".  measure() lists the kinds of WORK.  A store's header
+ * defines store_timer_t and the store_ functions used below.
  */
 
 
@@ -18,8 +19,12 @@
 #include STORE
 
 
-/* the operations between two updates of the store's clock */
+/* the operations in one iteration of the store's loop */
 #define BATCH  4096
+
+/* the first third warms the caches and the branch predictor */
+#define OPERATIONS  (120 * BATCH)
+#define WARM_UP     (OPERATIONS / 3)
 
 
 typedef struct {
@@ -29,9 +34,21 @@ typedef struct {
 
 
 static char            work[32];
+static char            owner[32];
 static char            deadlines[32];
 static size_t          count;
 static store_timer_t  *timers;
+
+static op_t           *ops;
+static size_t          done;
+
+
+static void
+finish(double figure)
+{
+    printf("%f\n", figure);
+    exit(0);
+}
 
 
 static double
@@ -62,105 +79,196 @@ shuffled(void)
 }
 
 
-/* cancel + arm, or re-arm, of a random armed timer: nanoseconds for each */
+/* the next "n" operations; after the last, prints the nanoseconds for each */
 
-static double
-churn(ngx_uint_t cancel)
+static ngx_inline op_t *
+take(size_t n)
 {
-    op_t      *ops, *op, *end;
-    size_t     i, n;
-    double     start = 0;
+    static double  start;
+
+    if (done == WARM_UP) {
+        start = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
+    }
+
+    if (done == OPERATIONS) {
+        finish((nanoseconds(CLOCK_THREAD_CPUTIME_ID) - start)
+               / (OPERATIONS - WARM_UP));
+    }
+
+    done += n;
+
+    return &ops[done - n];
+}
+
+
+static void
+cancel_and_arm(void)
+{
+    op_t  *op, *end;
+
+    for (op = take(BATCH), end = op + BATCH; op < end; op++) {
+        store_cancel(&timers[op->timer]);
+        store_arm(&timers[op->timer], op->delay);
+    }
+}
+
+
+static void
+rearm(void)
+{
+    op_t  *op, *end;
+
+    for (op = take(BATCH), end = op + BATCH; op < end; op++) {
+        store_rearm(&timers[op->timer], op->delay);
+    }
+}
+
+
+#ifdef STORE_IS_NGINX
+
+#include "nginx_work.h"
+
+
+/* re-arms that nginx's 300 ms rule would skip */
+
+static void
+nudge(void)
+{
+    op_t         *op, *end;
+    ngx_event_t  *ev;
+
+    for (op = take(BATCH), end = op + BATCH; op < end; op++) {
+        ev = &timers[op->timer];
+        ngx_add_timer(ev, ev->timer.key - ngx_current_msec + 10);
+    }
+}
+
+
+/* a handler for each operation: this includes what the loop does around one */
+
+static ngx_inline op_t *
+take_one(void)
+{
+    op_t  *op = take(1);
+
+    if (done % BATCH) {
+        ngx_post_event(&turn, &ngx_posted_events);
+    }
+
+    return op;
+}
+
+
+static void
+single(void)
+{
+    op_t  *op = take_one();
+
+    store_cancel(&timers[op->timer]);
+    store_arm(&timers[op->timer], op->delay);
+}
+
+
+static void
+nothing(void)
+{
+    take_one();
+}
+
+#else
+
+static void
+store_repeat(void (*function)(void))
+{
+    for ( ;; ) {
+        store_tick();
+        function();
+    }
+}
+
+#endif
+
+
+/* arms every timer, and repeats the function on random ones */
+
+static void
+churn(void (*function)(void))
+{
+    size_t     i;
     uint32_t  *last, *order;
 
-    n = 168 * BATCH;
-    ops = malloc(n * sizeof(op_t));
+    ops = malloc(OPERATIONS * sizeof(op_t));
     last = calloc(count, sizeof(uint32_t));
     order = shuffled();
 
-    for (i = 0; i < n; i++) {
+    for (i = 0; i < OPERATIONS; i++) {
         ops[i].timer = below(count);
         ops[i].delay = next_delay(deadlines, last[ops[i].timer]);
         last[ops[i].timer] = ops[i].delay;
     }
 
-    store_tick();
-
     for (i = 0; i < count; i++) {
         store_arm(&timers[order[i]], aged_delay(deadlines));
     }
 
-    /* the first third warms the caches and the branch predictor */
-
-    for (op = ops; op < ops + n; /* void */) {
-
-        if (op == ops + n / 3) {
-            start = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
-        }
-
-        store_tick();
-        end = op + BATCH;
-
-        if (cancel) {
-            for ( /* void */ ; op < end; op++) {
-                store_cancel(&timers[op->timer]);
-                store_arm(&timers[op->timer], op->delay);
-            }
-
-        } else {
-            for ( /* void */ ; op < end; op++) {
-                store_rearm(&timers[op->timer], op->delay);
-            }
-        }
-    }
-
-    return (nanoseconds(CLOCK_THREAD_CPUTIME_ID) - start) / (n - n / 3);
+    store_repeat(function);
 }
-
-
-#ifdef STORE_IS_NGINX
-#include "nginx_work.h"
-#endif
 
 
 static void
 measure(void)
 {
-    double  figure;
+    size_t  i;
 
-    timers = store_timers(count, work);
-
-    if (strncmp(work, "cancel+arm", 10) == 0) {
-        figure = churn(1);
-
-    } else if (strncmp(work, "re-arm", 6) == 0) {
-        figure = churn(0);
-
-    } else {
+    static const struct {
+        const char  *name;
+        void       (*repeated)(void);
+        double     (*simulated)(void);
+    } works[] = {
+        { "cancel+arm", cancel_and_arm, NULL },
+        { "re-arm", rearm, NULL },
 #ifdef STORE_IS_NGINX
-        figure = nginx_work();
-#else
-        abort();
+        { "nudge", nudge, NULL },
+        { "single", single, NULL },
+        { "nothing", nothing, NULL },
+        { "life", NULL, lives },
+        { "expiry", NULL, expiry },
+        { "replay", NULL, replay },
+        { "pause", NULL, pause_length },
 #endif
+    };
+
+    for (i = 0; !is(work, works[i].name); i++) {
+        if (i + 1 == sizeof(works) / sizeof(works[0])) {
+            abort();
+        }
     }
 
-    printf("%f\n", figure);
-    exit(0);
+    timers = store_timers(count, owner);
+
+#ifdef STORE_IS_NGINX
+    if (works[i].simulated) {
+        simulate(works[i].simulated);
+    }
+#endif
+
+    churn(works[i].repeated);
 }
 
 
 static ngx_int_t
 bench_init_process(ngx_cycle_t *cycle)
 {
-    if (sscanf(getenv("BENCH"), "%31s %31s %zu %lu", work, deadlines, &count,
-               &random_state)
-        != 4)
+    if (sscanf(getenv("BENCH"), "%31s %31s %31s %zu %lu", work, owner,
+               deadlines, &count, &random_state)
+        != 5)
     {
         return NGX_ERROR;
     }
 
     store_run(measure);
 
-    return NGX_ERROR;
+    return NGX_OK;
 }
 
 

@@ -26,8 +26,15 @@ floor_find(void)
 }
 
 
+static __attribute__((noipa)) void
+floor_expire(void)
+{
+}
+
+
 #define STORE_IS_FLOOR
-#define ngx_event_find_timer  floor_find
+#define ngx_event_find_timer     floor_find
+#define ngx_event_expire_timers  floor_expire
 
 #undef ngx_add_timer
 #undef ngx_del_timer

@@ -20,7 +20,7 @@ store_handler(struct ev_loop *loop, ev_timer *timer, int events)
 
 
 static store_timer_t *
-store_timers(size_t count, const char *work)
+store_timers(size_t count, const char *owner)
 {
     size_t     i;
     ev_timer  *timers = malloc(count * sizeof(ev_timer));

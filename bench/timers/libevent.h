@@ -13,8 +13,8 @@ typedef struct event  store_timer_t;
 
 
 static struct event_base     *base;
-static const uint32_t         fixed[] = { 60000, 75000, HOUR, 2 * HOUR };
-static const struct timeval  *common[4];
+static const uint32_t         fixed[] = { 60000, 75000 };
+static const struct timeval  *common[2];
 
 
 static void
@@ -33,7 +33,7 @@ store_run(void (*measure)(void))
     event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK);
     base = event_base_new_with_config(config);
 
-    for (i = 0; i < 4; i++) {
+    for (i = 0; i < 2; i++) {
         common[i] = event_base_init_common_timeout(base,
                                     &(struct timeval) { fixed[i] / 1000, 0 });
     }
@@ -44,7 +44,7 @@ store_run(void (*measure)(void))
 
 
 static store_timer_t *
-store_timers(size_t count, const char *work)
+store_timers(size_t count, const char *owner)
 {
     size_t         i;
     struct event  *timers = malloc(count * sizeof(struct event));
@@ -62,7 +62,7 @@ store_arm(struct event *timer, uint32_t delay)
 {
     /* without a branch, as a caller knows which of its timeouts it wants */
 
-    size_t  i = (delay > fixed[0]) + (delay > fixed[1]) + (delay > fixed[2]);
+    size_t  i = delay > fixed[0];
 
     evtimer_add(timer, delay == fixed[i]
                 ? common[i]

@@ -20,7 +20,7 @@ store_handler(uv_timer_t *timer)
 
 
 static store_timer_t *
-store_timers(size_t count, const char *work)
+store_timers(size_t count, const char *owner)
 {
     size_t       i;
     uv_timer_t  *timers = malloc(count * sizeof(uv_timer_t));

@@ -33,7 +33,7 @@ extern "C" fn store_run(measure: extern "C" fn()) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn store_timers(count: usize, _work: *const c_char) -> *mut MaybeUninit<Key> {
+extern "C" fn store_timers(count: usize, _owner: *const c_char) -> *mut MaybeUninit<Key> {
     let store = Store { queue: DelayQueue::with_capacity(count), now: Instant::now() };
     // SAFETY: there is one thread.
     unsafe { STORE = Box::leak(Box::new(store)) };
