@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import servers
-from harness import Nginx, receive
+from harness import PATIENCE, Nginx, receive
 from load import Clients, Plan, Scene, Stage, check
 from machine import BOTH_CORES, FLAVOURS
 from results import Case, Row
@@ -43,9 +43,13 @@ def spread(stack: contextlib.ExitStack, server: Nginx, count: int, gap: float) -
     """Opens lasting connections. Returns how many each worker took."""
     connections = []
     for _ in range(count):
-        connections.append(stack.enter_context(server.send("/ok")))
+        connections.append(stack.enter_context(socket.socket()))
+        connections[-1].connect(("127.0.0.1", server.port))
         if gap:
             time.sleep(gap)
+    for connection in connections:
+        connection.settimeout(PATIENCE)
+        server.send("/ok", connection)
     return Counter(map(worker_of, connections))
 
 

@@ -45,7 +45,10 @@ class Scene:
     clients: Sequence[Clients]
     # Additions to the configuration in servers.py.
     nginx: Mapping[str, Any] = field(default_factory=dict)
+    # Such a scene runs on Debian's nginx, with its prebuilt Lua module.
     lua: bool = False
+    # The first version of nginx that can run it.
+    since: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 from unittest.mock import patch
 
-from harness import BUILD, FORMS, MODULE, ROOT, UNPACKED, built_with
+from harness import BUILD, FORMS, MODULE, ROOT, UNPACKED, built_with, version_text
 
 # The worker under test has one core to itself, and all that loads it has the other.
 WORKER_CORE = ["taskset", "-c", "0"]
@@ -31,6 +31,9 @@ class Named(Protocol):
 
     @property
     def lua(self) -> bool: ...
+
+    @property
+    def since(self) -> tuple[int, ...]: ...
 
 
 N = TypeVar("N", bound=Named)
@@ -50,6 +53,10 @@ def begin(description: str | None, every: Sequence[N]) -> tuple[list[N], int]:
         sys.exit(f"the filter is not a regular expression: {error}")
     if not chosen:
         sys.exit("\n  ".join(["no case matches the filter; they are:", *(case.name for case in every)]))
+    version = tuple(map(int, re.findall(r"/(\d+)\.(\d+)\.(\d+)", version_text())[0]))
+    for case in [case for case in chosen if case.since > version]:
+        print(f"Left out, as it needs nginx {'.'.join(map(str, case.since))}: {case.name}", file=sys.stderr)
+        chosen.remove(case)
     if any(case.lua for case in chosen):
         debian_build()
     if "module" in FORMS and not MODULE.exists():
@@ -68,9 +75,11 @@ def begin(description: str | None, every: Sequence[N]) -> tuple[list[N], int]:
 @functools.cache
 def crate(name: str) -> Path:
     """Builds one of the crates in this directory, and returns where its products are."""
-    options = ["--manifest-path", str(ROOT / "bench" / name / "Cargo.toml"), "--target-dir", str(BUILD / name)]
+    # In the cache, so that the builds of all nginx versions share it.
+    target = UNPACKED.parent / "bench"
+    options = ["--manifest-path", str(ROOT / "bench" / name / "Cargo.toml"), "--target-dir", str(target)]
     subprocess.run([*BOTH_CORES, "cargo", "build", "-q", "--release", "--locked", *options], check=True)
-    return BUILD / name / "release"
+    return target / "release"
 
 
 def debian_build() -> Path:

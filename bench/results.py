@@ -40,7 +40,9 @@ class Row:
 class Case:
     name: str
     run: Callable[[int], list[Row]]
+    # As in a Scene.
     lua: bool = False
+    since: tuple[int, ...] = ()
 
 
 def number(figure: float) -> str:

@@ -66,7 +66,9 @@ SCENES = [
         ],
     ),
     Scene("gRPC", [Clients("calls", "/grpc/", 20, "h2", "http2", body=200, streams=10), KEPT]),
-    Scene("HTTP/3", [Clients("HTTP/3", "/files/page", 20, "h3", "http3", streams=4, heavy=True), KEPT]),
+    Scene(
+        "HTTP/3", [Clients("HTTP/3", "/files/page", 20, "h3", "http3", streams=4, heavy=True), KEPT], since=(1, 25, 0)
+    ),
     Scene(
         "TLS on both sides",
         [

@@ -23,7 +23,7 @@ MULTI_ACCEPT = {"events": "multi_accept on;"}
 REQUESTS = Clients("requests", "/ok?spin=200", 1000)
 SCENES = [
     Scene("200 µs requests", [REQUESTS]),
-    Scene("the same, keepalive_min_timeout", [REQUESTS], {"http": "keepalive_min_timeout 5s;"}),
+    Scene("the same, keepalive_min_timeout", [REQUESTS], {"http": "keepalive_min_timeout 5s;"}, since=(1, 27, 4)),
     Scene("200 µs proxied replies", [Clients("replies", "/backend/?reply_spin=200", 1000)]),
     Scene("200 µs cosocket replies", [Clients("replies", "/lua/cosocket?reply_spin=200", 1000)], lua=True),
     Scene("5,000 stream sessions", [Clients("sessions", "", 5000, "stream-echo", "echo", body=100)]),
@@ -61,4 +61,4 @@ def run(scene: Scene, repeats: int) -> list[Row]:
 
 
 def cases() -> Iterator[Case]:
-    return (Case(f"tick {scene.name}", functools.partial(run, scene), scene.lua) for scene in SCENES)
+    return (Case(f"tick {scene.name}", functools.partial(run, scene), scene.lua, scene.since) for scene in SCENES)

@@ -24,7 +24,7 @@ SUITE_PACKAGES = python3 iproute2 util-linux openssl libio-socket-ssl-perl libcr
 PACKAGING_PACKAGES = build-essential debhelper po-debconf lintian iproute2 util-linux libexpat1-dev \
 	libgd-dev libgeoip-dev libperl-dev libxslt1-dev $(DEBIAN_MODULE_PACKAGES)
 DEBIAN_MODULE_PACKAGES = libluajit2-5.1-dev libhiredis-dev libpcre3-dev
-BENCH_PACKAGES = util-linux libev-dev libuv1-dev libevent-dev nghttp2-client ngtcp2-client
+BENCH_PACKAGES = util-linux libev-dev libuv1-dev libevent-dev liblua5.3-0 libopentracing-c-wrapper0
 DEBIAN_MODULES = $(addprefix libnginx-mod-,http-ndk http-lua http-echo http-js nchan rtmp) \
 	lua-resty-core lua-resty-lrucache
 
@@ -143,7 +143,11 @@ fuzz: packages
 	PATH='$(CACHE)/tools/bin':"$$PATH" cargo fuzz run -O --sanitizer none --no-trace-compares \
 		evcore -- -max_total_time=$(FUZZ_SECONDS) -len_control=0
 
+# The Lua cases run on Debian's nginx.
 bench parity: tools
+ifneq ($(NGINX_VERSION),debian)
+	@$(call other,debian) NGINX_VERSION=debian NGINX_SRC= CONFIGURE_ARGS= tools
+endif
 	@scripts/need $(BENCH_PACKAGES)
 	@tests/tools/unpack '$(unpacked)' haproxy
 	@$(python) bench/$(if $(filter bench,$@),main,$@).py --filter '$(value FILTER)' --repeats $(REPEATS)
