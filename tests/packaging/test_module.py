@@ -117,10 +117,9 @@ EVENT, CONNECTION, RBTREE = "event/ngx_event.h", "core/ngx_connection.h", "core/
 def test_a_binary_that_differs_is_refused_with_the_reason(file, change, reason):
     tree = changed_copy("stock", file, change)
     # Loading a module runs nothing else that these changes touch, so the rest need not be compiled again.
-    users = (
-        "core/ngx_cycle.c" if "cycle" in file else "core/ngx_{connection,rbtree}.c src/event/ngx_event_{timer,posted}.c"
-    )
-    sh(f"bash -c 'touch src/{users}' && make -j2 -f objs/Makefile objs/nginx", tree)
+    users = "nginx cycle conf_file" if "cycle" in file else "connection rbtree event_timer event_posted"
+    sh("; ".join(f"find objs/src -name {name}.o -delete -o -name ngx_{name}.o -delete" for name in users.split()), tree)
+    sh("make -j2 -f objs/Makefile objs/nginx", tree)
     assert reason in refusal(tree / "objs/nginx")
 
 
