@@ -25,7 +25,8 @@ SCENES = [
         [DOWNLOADS, SMALL, NEWCOMERS],
         {"server": "access_log /dev/null combined buffer=1m flush=1s;"},
     ),
-    Scene("upstream pool", [Clients("proxied", "/pool/slow?spin=100", 2000)]),
+    Scene("upstream pool", [Clients("proxied", "/pool/slow", 2000)]),
+    Scene("upstream pool, expensive replies", [Clients("proxied", "/pool/slow?reply_spin=100", 2000)]),
     Scene(
         "overloaded UDP proxy",
         [Clients("flood", listener="udp-proxy", protocol="flood", body=32, heavy=True), KEPT],
