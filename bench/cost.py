@@ -18,6 +18,7 @@ from results import Case, Row
 TABLE = "Worker CPU per request"
 SECONDS = 0.7
 IDLE_SECONDS = 3
+MANY = 8000
 # More at once would overflow the listener's queue, so the rest of a scene's connections are idle ones.
 MOST_SHORT = 100
 
@@ -31,28 +32,36 @@ KINDS = [
 ]
 
 
-def cpu_per_request(scene: Scene, repeats: int) -> list[Row]:
-    """All the servers run at once on one core, so that whatever disturbs the machine disturbs each.
+def costs(stages: dict[str, Stage], seconds: float) -> dict[str, float]:
+    """All the servers run at once on one core, so that whatever disturbs the machine disturbs each."""
+    busy = stages["stock"].scene.clients[0]
+    before = {flavour: stage.cpu_seconds() for flavour, stage in stages.items()}
+    for stage in stages.values():
+        stage.start({busy: Plan(seconds)})
+    found = {}
+    for flavour, stage in stages.items():
+        check(reports := stage.reports([busy]))
+        found[flavour] = (stage.cpu_seconds() - before[flavour]) / reports[busy].answered
+    return found
 
-    Each repetition has new processes, since a process's layout in memory is worth a percent or so."""
-    row, busy = Row(TABLE, scene.name), scene.clients[0]
-    for repeat in range(repeats):
+
+def cpu_per_request(scene: Scene, repeats: int) -> list[Row]:
+    """Each repetition has new processes, since a process's layout in memory is worth a percent or so,
+    unless there are so many connections that they take long to open."""
+    row = Row(TABLE, scene.name)
+    has_many = scene.clients[0].connections == MANY
+    starts, windows = (1, repeats) if has_many else (repeats, 1)
+    for start in range(starts):
         with contextlib.ExitStack() as stack:
-            turn = repeat % len(FLAVOURS)
+            turn = start % len(FLAVOURS)
             stages = {flavour: Stage(stack, flavour, scene) for flavour in FLAVOURS[turn:] + FLAVOURS[:turn]}
-            # The first window only fills pools and caches.
-            for seconds in (0.1, SECONDS):
-                before = {flavour: stage.cpu_seconds() for flavour, stage in stages.items()}
-                for stage in stages.values():
-                    stage.start({busy: Plan(seconds)})
-                reports = {flavour: stage.reports([busy]) for flavour, stage in stages.items()}
-            costs = {}
-            for flavour, stage in stages.items():
-                check(reports[flavour])
-                costs[flavour] = (stage.cpu_seconds() - before[flavour]) / reports[flavour][busy].answered
-        row.add("stock, µs", costs["stock"] * 1e6)
-        for form in FORMS:
-            row.add(f"{form} / stock", costs[form] / costs["stock"])
+            # This fills pools and caches.
+            costs(stages, 2 * SECONDS if has_many else 0.1)
+            for _ in range(windows):
+                cost = costs(stages, SECONDS)
+                row.add("stock, µs", cost["stock"] * 1e6)
+                for form in FORMS:
+                    row.add(f"{form} / stock", cost[form] / cost["stock"])
     return [row]
 
 
@@ -98,10 +107,12 @@ def wake_ups(_repeats: int) -> list[Row]:
 
 def scenes() -> Iterator[Scene]:
     for kind in KINDS:
-        for count in (1, 100, 8000):
+        for count in (1, 100, MANY):
             busy = min(count, MOST_SHORT) if kind.fresh else count
             idle = [Clients("idle", connections=count - busy)] if busy < count else []
-            yield Scene(f"{kind.name}, {count:,}", [replace(kind, connections=busy, patience=20), *idle])
+            # One server's connections must last while the others' are being opened.
+            pieces = {"http": "keepalive_timeout 5m;"} if count == MANY else {}
+            yield Scene(f"{kind.name}, {count:,}", [replace(kind, connections=busy, patience=20), *idle], pieces)
     yield Scene("short connections, 100, four workers", [replace(KINDS[1], connections=MOST_SHORT)], {"workers": 4})
 
 

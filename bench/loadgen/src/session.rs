@@ -12,7 +12,7 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::task::spawn_local;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::client::Resumption;
-use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
@@ -85,7 +85,10 @@ pub enum Session {
 fn tls_config(certificate: &str, protocol: Protocol) -> Result<Arc<ClientConfig>> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(certificate)?)?;
-    let mut config = ClientConfig::builder_with_provider(ring::default_provider().into())
+    // What browsers and OpenSSL 3.0 agree on. Other groups take several times as long.
+    let kx_groups = vec![ring::kx_group::X25519];
+    let provider = CryptoProvider { kx_groups, ..ring::default_provider() };
+    let mut config = ClientConfig::builder_with_provider(provider.into())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();
