@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import servers
-from harness import Nginx, free_port, is_running
+from harness import Nginx, free_port, is_running, receive
 from machine import LOAD_CORE, crate
 
 # Whatever runs so is put aside at once for any other process on its core.
@@ -164,7 +164,10 @@ class Stage:
     def ticking(self) -> Iterator[list[tuple[float, float]]]:
         """Runs a 20 ms timer. Afterwards the list has each tick's interval and lateness, in milliseconds."""
         ticks: list[tuple[float, float]] = []
-        self.nginx.get("/probe/tick?ms=20")
-        yield ticks
-        lines = self.nginx.get("/probe/ticks").splitlines()
+        with self.nginx.send("/probe/tick?ms=20") as control:
+            receive(control)
+            yield ticks
+            # Only this connection is sure to reach the same worker. A lone one may have closed it to make room.
+            with self.nginx.send("/probe/ticks", control if len(self.workers) > 1 else None) as connection:
+                lines = receive(connection)[1].splitlines()
         ticks += ((int(interval) / 1000, int(late) / 1000) for interval, late in map(str.split, lines))

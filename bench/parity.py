@@ -118,7 +118,7 @@ def losses(scene: Scene, rounds: list[Round], form: str) -> set[Key]:
     figures = rounds[-1][form]
     heavy = {clients.name for clients in scene.clients if clients.heavy}
     # More work may take more CPU and more connects, in proportion.
-    gain = max([1, *(figures[key] / stock[key] for key in stock if key[1] in ("answers/s", "ticks/s") and stock[key])])
+    gain = max([1, *(figures[key] / stock[key] for key in stock if key[1] == "answers/s" and stock[key])])
 
     def is_loss(key: Key) -> bool:
         pairs = [[one[name][key] for name in STOCKS] for one in rounds if all(key in one[name] for name in STOCKS)]

@@ -15,11 +15,7 @@ DOWNLOADS = Clients("downloads", "/origin/20MB", 4, heavy=True)
 SCENES = [
     Scene("keep-alive", [SMALL]),
     Scene("short connections", [Clients("short", connections=50, fresh=True)]),
-    Scene(
-        "two workers",
-        [Clients("kept", "/ok?spin=50", 100), Clients("short", "/ok?spin=50", 20, fresh=True)],
-        {"workers": 2},
-    ),
+    Scene("four workers", [Clients("short", "/ok?spin=50", 50, fresh=True)], {"workers": 4}),
     Scene(
         "downloads and a flushed log",
         [DOWNLOADS, SMALL, NEWCOMERS],

@@ -116,9 +116,13 @@ def nginx(flavour: str, ports: Ports, extras: Mapping[str, Any], lua: bool) -> N
 
 
 def workers(server: Nginx) -> list[int]:
-    """All of the master's children, once every worker has started."""
-    wait_for(lambda: len(server.workers()) >= server.pieces.get("workers", 1), "the workers")
-    return server.workers()
+    """Waits until all have started. A cache's processes are not among them."""
+
+    def started() -> list[int]:
+        found = [pid for pid in server.workers() if b"worker process" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        return found if len(found) == server.pieces.get("workers", 1) else []
+
+    return wait_for(started, "the workers")
 
 
 @contextlib.contextmanager
