@@ -9,9 +9,7 @@
  */
 
 
-#include <ngx_config.h>
-#include <ngx_core.h>
-#include <ngx_event.h>
+#include "ngx_evcore_glue.h"
 
 
 #if !(NGX_EVCORE)
@@ -41,8 +39,6 @@ typedef struct {
     ngx_log_t           silent;
 } ngx_evcore_sample_t;
 
-
-ngx_int_t ngx_evcore_check_binary(ngx_cycle_t *cycle);
 
 static void *ngx_evcore_guard_create_conf(ngx_cycle_t *cycle);
 static char *ngx_evcore_check_fork(void);

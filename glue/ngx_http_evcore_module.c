@@ -4,16 +4,21 @@
  */
 
 
-#include <ngx_config.h>
-#include <ngx_core.h>
-#include <ngx_http.h>
-
 #include "ngx_evcore_variable.h"
+
+#include <ngx_http.h>
 
 
 typedef struct {
     ngx_uint_t  format;
 } ngx_http_evcore_loc_conf_t;
+
+
+typedef struct {
+    /* the request's wait until its header was read, and its connection's */
+    ngx_msec_t  lag;
+    ngx_msec_t  connection_lag;
+} ngx_http_evcore_ctx_t;
 
 
 static ngx_int_t ngx_http_evcore_status_handler(ngx_http_request_t *r);
@@ -22,6 +27,9 @@ static ngx_int_t ngx_http_evcore_send_page(void *data,
 static ngx_int_t ngx_http_evcore_loop_lag(ngx_http_request_t *r,
     ngx_http_variable_value_t *v, uintptr_t data);
 static ngx_int_t ngx_http_evcore_add_variables(ngx_conf_t *cf);
+static ngx_msec_t ngx_http_evcore_current_lag(ngx_http_request_t *r);
+static ngx_int_t ngx_http_evcore_note_lag(ngx_http_request_t *r);
+static ngx_int_t ngx_http_evcore_init(ngx_conf_t *cf);
 static void *ngx_http_evcore_create_loc_conf(ngx_conf_t *cf);
 static char *ngx_http_evcore_merge_loc_conf(ngx_conf_t *cf, void *parent,
     void *child);
@@ -51,7 +59,7 @@ static ngx_command_t  ngx_http_evcore_commands[] = {
 
 static ngx_http_module_t  ngx_http_evcore_module_ctx = {
     ngx_http_evcore_add_variables,         /* preconfiguration */
-    NULL,                                  /* postconfiguration */
+    ngx_http_evcore_init,                  /* postconfiguration */
 
     NULL,                                  /* create main configuration */
     NULL,                                  /* init main configuration */
@@ -124,7 +132,94 @@ static ngx_int_t
 ngx_http_evcore_loop_lag(ngx_http_request_t *r, ngx_http_variable_value_t *v,
     uintptr_t data)
 {
-    return ngx_evcore_loop_lag_value(r->pool, v);
+    ngx_msec_t              lag;
+    ngx_http_evcore_ctx_t  *ctx;
+
+    ctx = ngx_http_get_module_ctx(r->main, ngx_http_evcore_module);
+
+    if (ctx == NULL) {
+        lag = ngx_http_evcore_current_lag(r);
+
+    } else if (r->main->http_version >= NGX_HTTP_VERSION_20) {
+        /* the connection's later waits may be other streams' */
+        lag = ctx->lag;
+
+    } else {
+        lag = ctx->lag + ngx_evcore_connection_lag(r->connection, 1)
+              - ctx->connection_lag;
+    }
+
+    return ngx_evcore_loop_lag_value(r->pool, v, lag);
+}
+
+
+/* an HTTP/2 stream has no connection of its own */
+
+static ngx_msec_t
+ngx_http_evcore_current_lag(ngx_http_request_t *r)
+{
+    return r->main->http_version == NGX_HTTP_VERSION_20
+           ? ngx_evcore_loop_lag()
+           : ngx_evcore_connection_lag(r->connection, 0);
+}
+
+
+static ngx_int_t
+ngx_http_evcore_note_lag(ngx_http_request_t *r)
+{
+    ngx_http_evcore_ctx_t  *ctx;
+
+    ctx = ngx_palloc(r->pool, sizeof(ngx_http_evcore_ctx_t));
+    if (ctx == NULL) {
+        return NGX_HTTP_INTERNAL_SERVER_ERROR;
+    }
+
+    ctx->lag = ngx_http_evcore_current_lag(r);
+    ctx->connection_lag = ngx_evcore_connection_lag(r->connection, 1);
+
+    ngx_http_set_ctx(r, ctx, ngx_http_evcore_module);
+
+    return NGX_DECLINED;
+}
+
+
+/* requests pay for the variable only where the configuration names it */
+
+static ngx_int_t
+ngx_http_evcore_init(ngx_conf_t *cf)
+{
+    ngx_uint_t                  i;
+    ngx_evcore_conf_t          *conf;
+    ngx_http_variable_t        *v;
+    ngx_http_handler_pt        *h;
+    ngx_http_core_main_conf_t  *cmcf;
+
+    cmcf = ngx_http_conf_get_module_main_conf(cf, ngx_http_core_module);
+    conf = (ngx_evcore_conf_t *) ngx_get_conf(cf->cycle->conf_ctx,
+                                              ngx_evcore_module);
+    v = cmcf->variables.elts;
+
+    for (i = 0; i < cmcf->variables.nelts; i++) {
+        if (v[i].name.len == ngx_evcore_loop_lag_name.len
+            && ngx_strncmp(v[i].name.data, ngx_evcore_loop_lag_name.data,
+                           v[i].name.len) == 0)
+        {
+            conf->uses_lag = 1;
+        }
+    }
+
+    if (!conf->uses_lag) {
+        return NGX_OK;
+    }
+
+    h = ngx_array_push(&cmcf->phases[NGX_HTTP_POST_READ_PHASE].handlers);
+    if (h == NULL) {
+        return NGX_ERROR;
+    }
+
+    *h = ngx_http_evcore_note_lag;
+
+    return NGX_OK;
 }
 
 
@@ -183,5 +278,5 @@ ngx_http_evcore_status(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
     clcf = ngx_http_conf_get_module_loc_conf(cf, ngx_http_core_module);
     clcf->handler = ngx_http_evcore_status_handler;
 
-    return ngx_conf_set_enum_slot(cf, cmd, conf);
+    return ngx_evcore_set_choice(cf, cmd, conf);
 }

@@ -18,6 +18,7 @@
 typedef intptr_t ngx_int_t;
 typedef uintptr_t ngx_uint_t;
 typedef ngx_uint_t ngx_msec_t;
+typedef struct ngx_connection_s ngx_connection_t;
 typedef struct ngx_cycle_s ngx_cycle_t;
 typedef struct ngx_event_s ngx_event_t;
 typedef struct ngx_log_s ngx_log_t;
@@ -52,18 +53,18 @@ struct timespec;
 #define NGX_EVCORE_API 1
 
 /**
- * The default kind. Such a timer fires after the replies that came before its deadline, but
- * ahead of input on listeners and on idle client connections.
+ * The default kind. Such a timer is a timeout: it fires after the input that came before its
+ * deadline. It becomes a tick once it has re-armed itself three times running, for under a second.
  */
 #define NGX_EVCORE_TIMER_UNMARKED 0
 
 /**
- * A timer that waits for no input, such as a tick. It fires as soon as the running handler returns.
+ * A tick: a timer that waits for no input. It fires as soon as the running handler returns.
  */
 #define NGX_EVCORE_TIMER_PACING 1
 
 /**
- * A timer that guards input. It runs its full length from its latest arming, and fires only
+ * A timer that guards input, and is never taken for a tick. It runs its full length from its latest arming, and fires only
  * after all input that came before its deadline, datagrams on a listener included. A
  * connection's own read and write events are timeouts already.
  */
@@ -121,7 +122,11 @@ typedef struct {
     int (*clock_gettime)(int clock, struct timespec *time);
     void (*time_update)(void);
     int *event_timer_alarm;
-    const int *quit;
+    int *quit;
+    /**
+     * Where the signal handler leaves `ngx_quit`, for the loop to pass on when it is ready.
+     */
+    int *quit_signalled;
     const ngx_uint_t *exiting;
     ngx_queue_t *posted_events;
     ngx_queue_t *posted_accept_events;
@@ -146,13 +151,21 @@ typedef struct {
      */
     ngx_int_t (*process_events)(ngx_cycle_t *cycle, ngx_msec_t timer, ngx_uint_t flags);
     /**
-     * `epoll_events` while the method is epoll, unwrapped by any module; otherwise 0.
+     * Whether the method is epoll, as nginx has it and unwrapped by any module.
      */
-    ngx_uint_t (*epoll_events)(void);
+    ngx_uint_t (*is_plain_epoll)(void);
     /**
      * `epoll_wait` on nginx's instance.
      */
     int (*epoll_wait)(struct epoll_event *list, int size, int timeout);
+    /**
+     * Adds a listener to the poll, or takes it out.
+     */
+    void (*watch_listener)(ngx_connection_t *c, ngx_uint_t on);
+    /**
+     * Wakes another worker by its place in `ngx_processes`. Returns `NGX_OK` if it could.
+     */
+    ngx_int_t (*wake_worker)(ngx_int_t process_slot, int pid);
 } ngx_evcore_loop_t;
 
 /**
@@ -211,6 +224,10 @@ typedef struct {
  */
 typedef struct {
     /**
+     * 1 in an unpatched nginx, whose own `ngx_event_timer_init()` has run.
+     */
+    ngx_uint_t module;
+    /**
      * 1 for `evcore_scheduling prompt`.
      */
     ngx_uint_t prompt;
@@ -218,6 +235,26 @@ typedef struct {
      * 1 for `evcore_timers rbtree`.
      */
     ngx_uint_t rbtree;
+    /**
+     * 1 for `evcore_ledger on`.
+     */
+    ngx_uint_t ledger;
+    /**
+     * 1 for `multi_accept on`, which the caller has turned off for nginx's own handlers.
+     */
+    ngx_uint_t multi_accept;
+    /**
+     * 1 if the configuration uses `$evcore_loop_lag`.
+     */
+    ngx_uint_t lag;
+    /**
+     * `epoll_events`.
+     */
+    ngx_uint_t epoll_events;
+    /**
+     * The fewer of `worker_connections` and the descriptors that the process may open.
+     */
+    ngx_uint_t capacity;
     /**
      * `timer_resolution`, or 0.
      */
@@ -230,29 +267,42 @@ typedef struct {
      * The worker's number, or -1 in a process that the status page leaves out.
      */
     ngx_int_t slot;
+    /**
+     * `ngx_process_slot`.
+     */
+    ngx_int_t process_slot;
 } ngx_evcore_settings_t;
 
 /**
- * An array of list heads. Each list links timers through `timer.left` and `timer.right`.
+ * Lists of timers. Each has a head that overlaps the next, three words on. From a head, `right`
+ * leads through the list and back; it is null in a list that was never used.
  */
 typedef struct {
-    const ngx_queue_t *heads;
+    const ngx_rbtree_node_t *heads;
     size_t count;
 } ngx_evcore_lists_t;
+
+/**
+ * Where to find each set of lists.
+ */
+typedef struct {
+    const ngx_evcore_lists_t *sets[3];
+} ngx_evcore_all_lists_t;
 
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
 
 /**
- * For debuggers: every armed timer is in one of these lists or in `ngx_event_timer_rbtree`.
+ * For debuggers: every armed timer is a connection's own event, in one of these lists, or in
+ * `ngx_event_timer_rbtree`.
  */
-extern const ngx_evcore_lists_t ngx_evcore_timer_lists[3];
+extern const ngx_evcore_all_lists_t ngx_evcore_timer_lists;
 
 /**
  * Says what kind of timer `ev` has: one of the `NGX_EVCORE_TIMER_` values. Any other value
  * means unmarked. Call it before arming. The mark stays until the event is zeroed or marked
- * again, and an event is pacing for as long as its `delayed` flag is set.
+ * again. An event that is armed with its `delayed` flag set is pacing.
  *
  * ```c
  * tick->handler = send_next_frame;
@@ -271,9 +321,9 @@ extern const ngx_evcore_lists_t ngx_evcore_timer_lists[3];
 void ngx_evcore_mark_timer(ngx_event_t *ev, ngx_uint_t kind) NGX_EVCORE_CALL;
 
 /**
- * Returns 1 if the running handler should return, because a pacing or unmarked timer is due. A
- * timeout is never a reason. It costs one reading of the clock, may advance `ngx_current_msec`,
- * and always returns 0 under `evcore_scheduling stock`.
+ * Returns 1 if the running handler should return, because a tick is due or it has run for half a
+ * millisecond. It costs one reading of the clock, and always returns 0 under
+ * `evcore_scheduling stock`.
  *
  * Ask after each unit of work. A listener's handler then just returns. An edge-triggered one
  * will not be told of the rest of its input again, so it posts itself:
@@ -291,7 +341,8 @@ void ngx_evcore_mark_timer(ngx_event_t *ev, ngx_uint_t kind) NGX_EVCORE_CALL;
  *
  * - Call it on the event loop's thread.
  */
-ngx_uint_t ngx_evcore_should_yield(void) NGX_EVCORE_CALL;
+ngx_uint_t ngx_evcore_should_yield(void)
+NGX_EVCORE_CALL;
 
 /**
  * Returns 1 under `evcore_scheduling prompt`, and otherwise 0.
@@ -301,6 +352,16 @@ ngx_uint_t ngx_evcore_should_yield(void) NGX_EVCORE_CALL;
  * - Call it on the event loop's thread.
  */
 ngx_uint_t ngx_evcore_is_prompt(void) NGX_EVCORE_CALL;
+
+/**
+ * Moves every timer into `ngx_event_timer_rbtree`, where it and all later ones stay. A module
+ * that walks that tree before shutdown can call this from its `init_process`.
+ *
+ * # Safety
+ *
+ * - Call it on the event loop's thread.
+ */
+void ngx_evcore_use_rbtree(void) NGX_EVCORE_CALL;
 
 /**
  * Returns the version of the library that is loaded, as a static string.
@@ -321,14 +382,17 @@ ngx_int_t ngx_event_timer_init(ngx_log_t *log) NGX_EVCORE_CALL;
  * Arms `ev` to fire in `timer` milliseconds, or moves it if it is armed.
  *
  * An armed timer stays where it is if the new deadline is within 300 ms of the old one. Under
- * `evcore_scheduling prompt` a timeout is exempt, and runs its full length from this call.
+ * `evcore_scheduling prompt` a connection's own events and marked timeouts are exempt, and every
+ * timer runs its whole delay from this call.
  *
  * # Safety
  *
  * - Call it on the event loop's thread.
  * - `ev` stays in place, and its `timer` untouched, until it has fired or been cancelled.
  */
-void ngx_event_add_timer(ngx_event_t *ev, ngx_msec_t timer) NGX_EVCORE_CALL;
+void ngx_event_add_timer(ngx_event_t *ev,
+                         ngx_msec_t timer)
+NGX_EVCORE_CALL;
 
 /**
  * Cancels the timer of `ev`, whose memory may then be freed at once.
@@ -343,7 +407,7 @@ void ngx_event_del_timer(ngx_event_t *ev) NGX_EVCORE_CALL;
 /**
  * Returns the milliseconds until `ngx_event_expire_timers()` should next be called, or
  * `NGX_TIMER_INFINITE`. It is never later than the earliest deadline, and it is that deadline
- * exactly if that was within 75 s at the last expiry.
+ * exactly if that was within 90 s at the last expiry.
  *
  * # Safety
  *
@@ -353,7 +417,8 @@ ngx_msec_t ngx_event_find_timer(void) NGX_EVCORE_CALL;
 
 /**
  * Fires every timer that is due at `ngx_current_msec`, whatever its kind: by deadline, and for
- * equal deadlines in arming order.
+ * equal deadlines in arming order. Under prompt scheduling, those of different connections that
+ * are equal may fire in any order.
  *
  * # Safety
  *
@@ -401,6 +466,37 @@ void ngx_event_move_posted_next(ngx_cycle_t *cycle) NGX_EVCORE_CALL;
 void ngx_process_events_and_timers(ngx_cycle_t *cycle) NGX_EVCORE_CALL;
 
 /**
+ * `ngx_rbtree_delete()` on `ngx_event_timer_rbtree`.
+ *
+ * # Safety
+ *
+ * - Call it on the event loop's thread.
+ * - `node` is the `timer` of a live event.
+ */
+void ngx_evcore_delete_timer(ngx_rbtree_node_t *node) NGX_EVCORE_CALL;
+
+/**
+ * Says that the cleanup handlers of `pool` are about to run, so that a timer armed inside it can
+ * be refused. Returns the value to give to `ngx_evcore_leave_pool()`. Off the event loop's
+ * thread, both do nothing.
+ *
+ * # Safety
+ *
+ * - `pool` is live until that call.
+ */
+ngx_pool_t *ngx_evcore_enter_pool(ngx_pool_t *pool)
+NGX_EVCORE_CALL;
+
+/**
+ * Says that the cleanup handlers of `pool` have run, and that its memory is about to be freed.
+ *
+ * # Safety
+ *
+ * - `pool` is live, and `outer` is what `ngx_evcore_enter_pool()` returned for it.
+ */
+void ngx_evcore_leave_pool(ngx_pool_t *pool, ngx_pool_t *outer) NGX_EVCORE_CALL;
+
+/**
  * Maps the memory that holds the workers' figures, unless it is mapped already. Call it before
  * the workers are forked. Returns `NGX_OK`, or logs why not and returns `NGX_ERROR`.
  *
@@ -425,14 +521,25 @@ ngx_int_t ngx_evcore_status(ngx_uint_t format,
 NGX_EVCORE_CALL;
 
 /**
- * Returns how many milliseconds the event now being handled may have waited for this worker, in
- * the kernel too. It is the value of `$evcore_loop_lag`.
+ * Returns how many milliseconds the request that the running handler works for has waited for
+ * this worker, in the kernel too. For a timer that belongs to no request, it is how late that is.
  *
  * # Safety
  *
  * - Call it on the event loop's thread.
  */
-ngx_msec_t ngx_evcore_loop_lag(void) NGX_EVCORE_CALL;
+ngx_msec_t ngx_evcore_loop_lag(void)
+NGX_EVCORE_CALL;
+
+/**
+ * The same for the current request of `c`; or with `in_all`, for all of that connection's life.
+ *
+ * # Safety
+ *
+ * - Call it on the event loop's thread.
+ * - `c` is a live connection.
+ */
+ngx_msec_t ngx_evcore_connection_lag(ngx_connection_t *c, ngx_uint_t in_all) NGX_EVCORE_CALL;
 
 /**
  * Checks the host's layouts against the library's, and keeps a copy of the table. It comes
@@ -469,57 +576,55 @@ NGX_EVCORE_CALL;
 void ngx_evcore_stop(void) NGX_EVCORE_CALL;
 
 /**
- * `ngx_rbtree_insert()` on `ngx_event_timer_rbtree`, as a module built for stock nginx calls it.
+ * The event method's `process_events`, for the module form: one iteration of the event loop.
  *
  * # Safety
  *
- * - Call it on the event loop's thread.
- * - `node` is the `timer` of an unarmed event, with its key set. The event stays in place until
- *   it has fired or been cancelled.
+ * - Only nginx's own `ngx_process_events_and_timers()` calls it, after `ngx_evcore_start()`.
  */
-void ngx_evcore_insert_timer(ngx_rbtree_node_t *node)
+ngx_int_t ngx_evcore_process_events(ngx_cycle_t *cycle,
+                                    ngx_msec_t timer,
+                                    ngx_uint_t flags)
 NGX_EVCORE_CALL;
 
 /**
- * `ngx_rbtree_delete()` on `ngx_event_timer_rbtree`.
+ * Makes room for the workers that are about to be forked to share their load; with 0, they will
+ * not. Returns `NGX_OK`, or logs why not and returns `NGX_ERROR`.
+ *
+ * # Safety
+ *
+ * - Call it on the thread that attached the host.
+ */
+ngx_int_t ngx_evcore_create_seats(ngx_uint_t workers) NGX_EVCORE_CALL;
+
+/**
+ * Says that the running handler has made progress for which it may re-arm `ev`. Where stock's
+ * inline code would skip that, the timeout is lengthened to match.
  *
  * # Safety
  *
  * - Call it on the event loop's thread.
- * - `node` is the `timer` of a live event.
+ * - `ev` is a live event.
  */
-void ngx_evcore_delete_timer(ngx_rbtree_node_t *node) NGX_EVCORE_CALL;
+void ngx_evcore_note_progress(ngx_event_t *ev) NGX_EVCORE_CALL;
 
 /**
- * Moves every timer into `ngx_event_timer_rbtree`, where it and all later ones stay. A module
- * that walks that tree before shutdown can call this from its `init_process`.
+ * `ngx_event_find_timer()`, in either form. An unpatched nginx's own knows of no timer.
  *
  * # Safety
  *
  * - Call it on the event loop's thread.
  */
-void ngx_evcore_use_rbtree(void) NGX_EVCORE_CALL;
+ngx_msec_t ngx_evcore_find_timer(void) NGX_EVCORE_CALL;
 
 /**
- * Says that the cleanup handlers of `pool` are about to run, so that a timer armed inside it can
- * be refused. Returns the value to give to `ngx_evcore_leave_pool()`. Off the event loop's
- * thread, both do nothing.
+ * `ngx_event_expire_timers()`, in either form.
  *
  * # Safety
  *
- * - `pool` is live until that call.
+ * - Call it on the event loop's thread.
  */
-ngx_pool_t *ngx_evcore_enter_pool(ngx_pool_t *pool)
-NGX_EVCORE_CALL;
-
-/**
- * Says that the cleanup handlers of `pool` have run, and that its memory is about to be freed.
- *
- * # Safety
- *
- * - `pool` is live, and `outer` is what `ngx_evcore_enter_pool()` returned for it.
- */
-void ngx_evcore_leave_pool(ngx_pool_t *pool, ngx_pool_t *outer) NGX_EVCORE_CALL;
+void ngx_evcore_expire_timers(void) NGX_EVCORE_CALL;
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -97,6 +97,7 @@ ngx_evcore_describe_host(ngx_evcore_description_t *d)
     ngx_evcore_field(ngx_rbtree_node_t, left);
     ngx_evcore_field(ngx_rbtree_node_t, right);
     ngx_evcore_field(ngx_rbtree_node_t, parent);
+    ngx_evcore_field(ngx_rbtree_node_t, color);
     ngx_evcore_field(ngx_rbtree_node_t, data);
 
     ngx_evcore_type(ngx_rbtree_t);
@@ -130,19 +131,24 @@ ngx_evcore_describe_host(ngx_evcore_description_t *d)
     ngx_evcore_field(ngx_connection_t, fd);
     ngx_evcore_field(ngx_connection_t, listening);
     ngx_evcore_field(ngx_connection_t, pool);
-    ngx_evcore_field(ngx_connection_t, type);
+    ngx_evcore_field(ngx_connection_t, sent);
     ngx_evcore_field(ngx_connection_t, queue);
     ngx_evcore_field(ngx_connection_t, number);
-    ngx_evcore_field(ngx_connection_t, start_time);
-    ngx_evcore_flag(ngx_connection_t, reusable);
+    ngx_evcore_field(ngx_connection_t, requests);
+    ngx_evcore_flag(ngx_connection_t, idle);
 
     ngx_evcore_type(ngx_listening_t);
+    ngx_evcore_field(ngx_listening_t, type);
     ngx_evcore_field(ngx_listening_t, backlog);
+    ngx_evcore_field(ngx_listening_t, connection);
+    ngx_evcore_field(ngx_listening_t, worker);
     ngx_evcore_flag(ngx_listening_t, reuseport);
 
     ngx_evcore_type(ngx_cycle_t);
     ngx_evcore_field(ngx_cycle_t, log);
+    ngx_evcore_field(ngx_cycle_t, free_connections);
     ngx_evcore_field(ngx_cycle_t, free_connection_n);
+    ngx_evcore_field(ngx_cycle_t, listening);
     ngx_evcore_field(ngx_cycle_t, connection_n);
     ngx_evcore_field(ngx_cycle_t, connections);
     ngx_evcore_field(ngx_cycle_t, read_events);

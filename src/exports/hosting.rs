@@ -3,25 +3,38 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::event_loop::{self, Settings};
 use crate::nginx::log::{ALERT, log};
 use crate::nginx::sys::*;
-use crate::nginx::{self, Cycle, Node, Pool, ngx_evcore_host_t};
-use crate::timers::TIMERS;
+use crate::nginx::{self, Cycle, Event, Node, ngx_evcore_host_t};
+use crate::worker::{Settings, WORKER};
 
 /// A process's configuration.
 #[repr(C)]
 pub struct ngx_evcore_settings_t {
+    /// 1 in an unpatched nginx, whose own `ngx_event_timer_init()` has run.
+    pub module: ngx_uint_t,
     /// 1 for `evcore_scheduling prompt`.
     pub prompt: ngx_uint_t,
     /// 1 for `evcore_timers rbtree`.
     pub rbtree: ngx_uint_t,
+    /// 1 for `evcore_ledger on`.
+    pub ledger: ngx_uint_t,
+    /// 1 for `multi_accept on`, which the caller has turned off for nginx's own handlers.
+    pub multi_accept: ngx_uint_t,
+    /// 1 if the configuration uses `$evcore_loop_lag`.
+    pub lag: ngx_uint_t,
+    /// `epoll_events`.
+    pub epoll_events: ngx_uint_t,
+    /// The fewer of `worker_connections` and the descriptors that the process may open.
+    pub capacity: ngx_uint_t,
     /// `timer_resolution`, or 0.
     pub timer_resolution: ngx_msec_t,
     /// `evcore_stall_threshold`, or 0 for off.
     pub stall_threshold: ngx_msec_t,
     /// The worker's number, or -1 in a process that the status page leaves out.
     pub slot: ngx_int_t,
+    /// `ngx_process_slot`.
+    pub process_slot: ngx_int_t,
 }
 
 /// Checks the host's layouts against the library's, and keeps a copy of the table. It comes
@@ -37,7 +50,11 @@ pub unsafe extern "C" fn ngx_evcore_attach(host: *const ngx_evcore_host_t) -> ng
     if !unsafe { nginx::attach(host) } {
         return NGX_ERROR as ngx_int_t;
     }
-    TIMERS.forget();
+    WORKER.timers.attach(insert_timer);
+    // An unpatched nginx initialises the tree itself, in each worker.
+    if cfg!(feature = "patched") {
+        WORKER.timers.hook_tree();
+    }
     // A Rust program that links the crate has its own way with panics.
     if cfg!(panic = "abort") {
         std::panic::set_hook(Box::new(|panic| {
@@ -61,19 +78,23 @@ pub unsafe extern "C" fn ngx_evcore_start(
 ) {
     // SAFETY: the caller's promise.
     let (cycle, settings) = unsafe { (Cycle::from_raw(cycle), &*settings) };
-    let stall_threshold = match settings.stall_threshold as u64 {
-        0 => u64::MAX,
-        msec => msec.saturating_mul(1_000_000),
-    };
+    let stall_threshold = (settings.stall_threshold as u64).saturating_mul(1_000_000);
     LOOP_THREAD.store(this_thread(), Relaxed);
-    event_loop::start(
+    WORKER.start(
         cycle,
         Settings {
+            is_module: settings.module != 0,
             prompt: settings.prompt != 0,
             tree: settings.rbtree != 0,
+            ledger: settings.ledger != 0,
             timer_resolution: settings.timer_resolution != 0,
-            stall_threshold,
+            multi_accept: settings.multi_accept != 0,
+            wants_lag: settings.lag != 0,
+            epoll_events: settings.epoll_events,
+            capacity: settings.capacity,
+            stall_threshold: Some(stall_threshold).filter(|&threshold| threshold != 0),
             slot: settings.slot.try_into().ok(),
+            process_slot: settings.process_slot as u32,
         },
     );
 }
@@ -85,82 +106,89 @@ pub unsafe extern "C" fn ngx_evcore_start(
 /// - Call it on the event loop's thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ngx_evcore_stop() {
-    event_loop::OBSERVER.stop();
+    WORKER.observer.stop();
     // Timers may well be armed in the pools that an exiting process destroys.
     LOOP_THREAD.store(0, Relaxed);
 }
 
-/// `ngx_rbtree_insert()` on `ngx_event_timer_rbtree`, as a module built for stock nginx calls it.
+/// The event method's `process_events`, for the module form: one iteration of the event loop.
+///
+/// # Safety
+///
+/// - Only nginx's own `ngx_process_events_and_timers()` calls it, after `ngx_evcore_start()`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ngx_evcore_process_events(
+    cycle: *mut ngx_cycle_t,
+    timer: ngx_msec_t,
+    flags: ngx_uint_t,
+) -> ngx_int_t {
+    // SAFETY: nginx passes its live cycle.
+    let cycle = unsafe { Cycle::from_raw(cycle) };
+    WORKER.process_events(cycle, timer, flags & NGX_POST_EVENTS as usize != 0);
+    NGX_OK as ngx_int_t
+}
+
+/// Makes room for the workers that are about to be forked to share their load; with 0, they will
+/// not. Returns `NGX_OK`, or logs why not and returns `NGX_ERROR`.
+///
+/// # Safety
+///
+/// - Call it on the thread that attached the host.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ngx_evcore_create_seats(workers: ngx_uint_t) -> ngx_int_t {
+    super::status::mapped(WORKER.balance.create_seats(workers), "workers' load")
+}
+
+/// Says that the running handler has made progress for which it may re-arm `ev`. Where stock's
+/// inline code would skip that, the timeout is lengthened to match.
 ///
 /// # Safety
 ///
 /// - Call it on the event loop's thread.
-/// - `node` is the `timer` of an unarmed event, with its key set. The event stays in place until
-///   it has fired or been cancelled.
+/// - `ev` is a live event.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ngx_evcore_insert_timer(node: *mut ngx_rbtree_node_t) {
+pub unsafe extern "C" fn ngx_evcore_note_progress(ev: *mut ngx_event_t) {
     // SAFETY: the caller's promise.
-    TIMERS.insert(unsafe { Node::from_raw(node) });
+    WORKER.note_progress(unsafe { Event::from_raw(ev) });
 }
 
-/// `ngx_rbtree_delete()` on `ngx_event_timer_rbtree`.
-///
-/// # Safety
-///
-/// - Call it on the event loop's thread.
-/// - `node` is the `timer` of a live event.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ngx_evcore_delete_timer(node: *mut ngx_rbtree_node_t) {
-    // SAFETY: the caller's promise.
-    TIMERS.delete(unsafe { Node::from_raw(node) });
-}
-
-/// Moves every timer into `ngx_event_timer_rbtree`, where it and all later ones stay. A module
-/// that walks that tree before shutdown can call this from its `init_process`.
+/// `ngx_event_find_timer()`, in either form. An unpatched nginx's own knows of no timer.
 ///
 /// # Safety
 ///
 /// - Call it on the event loop's thread.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ngx_evcore_use_rbtree() {
-    event_loop::move_timers_to_tree();
+pub unsafe extern "C" fn ngx_evcore_find_timer() -> ngx_msec_t {
+    WORKER.timers.find()
 }
 
-/// Says that the cleanup handlers of `pool` are about to run, so that a timer armed inside it can
-/// be refused. Returns the value to give to `ngx_evcore_leave_pool()`. Off the event loop's
-/// thread, both do nothing.
+/// `ngx_event_expire_timers()`, in either form.
 ///
 /// # Safety
 ///
-/// - `pool` is live until that call.
+/// - Call it on the event loop's thread.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ngx_evcore_enter_pool(pool: *mut ngx_pool_t) -> *mut ngx_pool_t {
-    if !is_loop_thread() {
-        return std::ptr::null_mut();
-    }
-    // SAFETY: the caller's promise.
-    Pool::into_raw(TIMERS.set_dying_pool(unsafe { Pool::from_raw(pool) }))
+pub unsafe extern "C" fn ngx_evcore_expire_timers() {
+    // SAFETY: the store holds no borrow while it fires, and looks for each timer afresh.
+    WORKER.timers.expire(|due| unsafe { due.event.call() });
 }
 
-/// Says that the cleanup handlers of `pool` have run, and that its memory is about to be freed.
-///
-/// # Safety
-///
-/// - `pool` is live, and `outer` is what `ngx_evcore_enter_pool()` returned for it.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ngx_evcore_leave_pool(pool: *mut ngx_pool_t, outer: *mut ngx_pool_t) {
-    if is_loop_thread() {
-        // SAFETY: the caller's promise. An outer pool is still inside its own teardown.
-        let (pool, outer) = unsafe { (Pool::from_raw(pool), Pool::from_raw(outer)) };
-        TIMERS.set_dying_pool(outer);
-        pool.into_iter().for_each(event_loop::pool_freed);
-    }
+/// The timer tree's `insert` function.
+unsafe extern "C" fn insert_timer(
+    _root: *mut ngx_rbtree_node_t,
+    node: *mut ngx_rbtree_node_t,
+    _sentinel: *mut ngx_rbtree_node_t,
+) {
+    // SAFETY: what goes into that tree is the `timer` of an event, which stays in place until it
+    // has fired or been cancelled.
+    WORKER.timers.insert(unsafe { Node::from_raw(node) });
 }
 
 /// Modules destroy pools of their own on thread-pool threads too.
 static LOOP_THREAD: AtomicUsize = AtomicUsize::new(0);
 
-fn is_loop_thread() -> bool {
+#[cfg(feature = "patched")]
+pub(super) fn is_loop_thread() -> bool {
     LOOP_THREAD.load(Relaxed) == this_thread()
 }
 

@@ -5,10 +5,12 @@
 
 mod hosting;
 mod modules;
+#[cfg(feature = "patched")]
 mod replaced;
 mod status;
 
 pub use hosting::*;
 pub use modules::*;
+#[cfg(feature = "patched")]
 pub use replaced::*;
 pub use status::*;

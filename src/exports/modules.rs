@@ -2,30 +2,30 @@
 
 use std::ffi::c_char;
 
-use crate::event_loop::{self, prompt};
 use crate::nginx::Event;
 use crate::nginx::sys::*;
-use crate::timers::{MARK_PACING, MARK_TIMEOUT, set_mark};
+use crate::timers::{Mark, set_mark};
+use crate::worker::WORKER;
 
 /// Defined wherever this interface is available, and raised when it grows. A module that must
 /// also build against stock nginx puts its calls inside `#ifdef NGX_EVCORE_API`.
 pub const NGX_EVCORE_API: u32 = 1;
 
-/// The default kind. Such a timer fires after the replies that came before its deadline, but
-/// ahead of input on listeners and on idle client connections.
+/// The default kind. Such a timer is a timeout: it fires after the input that came before its
+/// deadline. It becomes a tick once it has re-armed itself three times running, for under a second.
 pub const NGX_EVCORE_TIMER_UNMARKED: usize = 0;
 
-/// A timer that waits for no input, such as a tick. It fires as soon as the running handler returns.
+/// A tick: a timer that waits for no input. It fires as soon as the running handler returns.
 pub const NGX_EVCORE_TIMER_PACING: usize = 1;
 
-/// A timer that guards input. It runs its full length from its latest arming, and fires only
+/// A timer that guards input, and is never taken for a tick. It runs its full length from its latest arming, and fires only
 /// after all input that came before its deadline, datagrams on a listener included. A
 /// connection's own read and write events are timeouts already.
 pub const NGX_EVCORE_TIMER_TIMEOUT: usize = 2;
 
 /// Says what kind of timer `ev` has: one of the `NGX_EVCORE_TIMER_` values. Any other value
 /// means unmarked. Call it before arming. The mark stays until the event is zeroed or marked
-/// again, and an event is pacing for as long as its `delayed` flag is set.
+/// again. An event that is armed with its `delayed` flag set is pacing.
 ///
 /// ```c
 /// tick->handler = send_next_frame;
@@ -43,17 +43,17 @@ pub const NGX_EVCORE_TIMER_TIMEOUT: usize = 2;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ngx_evcore_mark_timer(ev: *mut ngx_event_t, kind: ngx_uint_t) {
     let mark = match kind {
-        NGX_EVCORE_TIMER_PACING => MARK_PACING,
-        NGX_EVCORE_TIMER_TIMEOUT => MARK_TIMEOUT,
-        _ => 0,
+        NGX_EVCORE_TIMER_PACING => Mark::Pacing,
+        NGX_EVCORE_TIMER_TIMEOUT => Mark::Timeout,
+        _ => Mark::None,
     };
     // SAFETY: the caller's promise.
     set_mark(unsafe { Event::from_raw(ev) }.timer(), mark);
 }
 
-/// Returns 1 if the running handler should return, because a pacing or unmarked timer is due. A
-/// timeout is never a reason. It costs one reading of the clock, may advance `ngx_current_msec`,
-/// and always returns 0 under `evcore_scheduling stock`.
+/// Returns 1 if the running handler should return, because a tick is due or it has run for half a
+/// millisecond. It costs one reading of the clock, and always returns 0 under
+/// `evcore_scheduling stock`.
 ///
 /// Ask after each unit of work. A listener's handler then just returns. An edge-triggered one
 /// will not be told of the rest of its input again, so it posts itself:
@@ -72,7 +72,7 @@ pub unsafe extern "C" fn ngx_evcore_mark_timer(ev: *mut ngx_event_t, kind: ngx_u
 /// - Call it on the event loop's thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ngx_evcore_should_yield() -> ngx_uint_t {
-    prompt::should_yield().into()
+    WORKER.should_give_way().into()
 }
 
 /// Returns 1 under `evcore_scheduling prompt`, and otherwise 0.
@@ -82,7 +82,18 @@ pub unsafe extern "C" fn ngx_evcore_should_yield() -> ngx_uint_t {
 /// - Call it on the event loop's thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ngx_evcore_is_prompt() -> ngx_uint_t {
-    event_loop::settings().prompt.into()
+    WORKER.is_prompt().into()
+}
+
+/// Moves every timer into `ngx_event_timer_rbtree`, where it and all later ones stay. A module
+/// that walks that tree before shutdown can call this from its `init_process`.
+///
+/// # Safety
+///
+/// - Call it on the event loop's thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ngx_evcore_use_rbtree() {
+    WORKER.move_timers_to_tree();
 }
 
 /// Returns the version of the library that is loaded, as a static string.

@@ -1,12 +1,14 @@
 //! Connections, and the cycle that owns them.
 
 use std::mem::offset_of;
-use std::ops::Range;
 use std::ptr::null_mut;
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::log::Log;
 use super::sys::{ngx_connection_t, ngx_cycle_t, ngx_event_t};
-use super::{Event, Msec, prefetch};
+use super::{Event, prefetch};
+
+const CACHE_LINE: usize = 64;
 
 /// A cycle.
 #[derive(Clone, Copy)]
@@ -20,15 +22,22 @@ impl Cycle {
         Cycle(cycle)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn log(self) -> Log {
         // SAFETY: a `Cycle` is live, and so is its log.
         unsafe { Log::from_raw((*self.0).log) }
     }
 
+    #[inline]
     pub fn open_connections(self) -> usize {
         // SAFETY: a `Cycle` is live.
         unsafe { (*self.0).connection_n.saturating_sub((*self.0).free_connection_n) }
+    }
+
+    /// The connection that `ngx_get_connection` will give out next, unless it first frees some.
+    pub fn next_connection(self) -> Option<Connection> {
+        // SAFETY: a `Cycle` is live.
+        Some(unsafe { (*self.0).free_connections }).filter(|next| !next.is_null()).map(Connection)
     }
 
     pub fn connections(self) -> ConnectionTable {
@@ -60,55 +69,56 @@ impl ConnectionTable {
         event_bytes: 0,
     };
 
+    #[inline]
     pub fn len(self) -> usize {
         self.event_bytes / size_of::<ngx_event_t>()
     }
 
+    #[inline]
     pub fn get(self, index: usize) -> Connection {
         assert!(index < self.len());
         Connection(self.connections.wrapping_add(index))
     }
 
     /// `None` for the connections that nginx and modules keep elsewhere, such as an eventfd's.
-    #[inline(always)]
+    #[inline]
     pub fn index_of(self, connection: Connection) -> Option<usize> {
         let offset = connection.0.addr().wrapping_sub(self.connections.addr());
         Some(offset / size_of::<ngx_connection_t>()).filter(|&index| index < self.len())
     }
 
-    /// Whether this is a connection's own event, by its address alone: `data` may be anything.
-    #[inline(always)]
-    pub fn owns(self, event: Event) -> bool {
-        self.offset_of(event) < self.event_bytes
+    /// Whether this is the address of a connection's own event. Nothing is read.
+    #[inline]
+    pub fn owns(self, address: usize) -> bool {
+        address.wrapping_sub(self.reads.addr()) < self.event_bytes
+            || address.wrapping_sub(self.writes.addr()) < self.event_bytes
     }
 
-    /// The addresses from the start of one array of events to the end of the other.
-    pub fn span(self) -> Range<usize> {
-        let (reads, writes) = (self.reads.addr(), self.writes.addr());
-        reads.min(writes)..reads.max(writes) + self.event_bytes
+    /// The index of the connection whose own event has this address, and whether it is the write
+    /// event.
+    #[inline]
+    pub fn locate(self, address: usize) -> Option<(usize, bool)> {
+        [(self.reads, false), (self.writes, true)].into_iter().find_map(|(array, is_write)| {
+            let offset = address.wrapping_sub(array.addr());
+            (offset < self.event_bytes).then_some((offset / size_of::<ngx_event_t>(), is_write))
+        })
     }
 
-    /// The connection whose own event this is.
-    pub fn connection_of(self, event: Event) -> Option<Connection> {
-        self.owns(event).then(|| self.get(self.offset_of(event) / size_of::<ngx_event_t>()))
-    }
-
-    #[inline(always)]
-    fn offset_of(self, event: Event) -> usize {
-        let from = |array: *mut ngx_event_t| event.address().wrapping_sub(array.addr());
-        from(self.reads).min(from(self.writes))
+    #[inline]
+    pub fn event(self, index: usize, is_write: bool) -> Event {
+        assert!(index < self.len());
+        Event(if is_write { self.writes } else { self.reads }.wrapping_add(index))
     }
 
     /// Starts loading a connection and its read event.
-    #[inline(always)]
-    pub fn prefetch(self, connection: Connection) {
-        for offset in (0..size_of::<ngx_connection_t>()).step_by(64) {
-            prefetch(connection.0.wrapping_byte_add(offset));
+    #[inline]
+    pub fn prefetch(self, index: usize) {
+        let connection = self.connections.wrapping_add(index);
+        for offset in (0..size_of::<ngx_connection_t>()).step_by(CACHE_LINE) {
+            prefetch(connection.wrapping_byte_add(offset));
         }
-        prefetch(connection.0.wrapping_byte_add(offset_of!(ngx_connection_t, _bitfield_1)));
-        if let Some(index) = self.index_of(connection) {
-            Event(self.reads.wrapping_add(index)).prefetch();
-        }
+        prefetch(connection.wrapping_byte_add(offset_of!(ngx_connection_t, _bitfield_1)));
+        Event(self.reads.wrapping_add(index)).prefetch();
     }
 }
 
@@ -118,7 +128,7 @@ pub struct Connection(pub(super) *mut ngx_connection_t);
 
 macro_rules! fields {
     ($($field:ident: $type:ty,)*) => {$(
-        #[inline(always)]
+        #[inline]
         pub fn $field(self) -> $type {
             // SAFETY: a `Connection` is live.
             unsafe { (*self.0).$field as $type }
@@ -127,99 +137,102 @@ macro_rules! fields {
 }
 
 impl Connection {
+    /// # Safety
+    ///
+    /// `connection` is live while the handle is used.
+    pub unsafe fn from_raw(connection: *mut ngx_connection_t) -> Connection {
+        Connection(connection)
+    }
+
     fields! {
         fd: i32,
         number: u64,
-        start_time: Msec,
+        sent: u64,
+        requests: u64,
     }
 
     pub fn address(self) -> usize {
         self.0.addr()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn read(self) -> Event {
         // SAFETY: a `Connection` is live, and a polled one has a read event.
         Event(unsafe { (*self.0).read })
     }
 
-    /// Only for a connection reported writable: an eventfd's has no write event.
-    #[inline(always)]
-    pub fn write(self) -> Event {
-        // SAFETY: a `Connection` is live.
-        Event(unsafe { (*self.0).write })
+    /// `None` for an eventfd's connection.
+    #[inline]
+    pub fn write(self) -> Option<Event> {
+        // SAFETY: a `Connection` is live, and so is its write event if it has one.
+        Some(unsafe { (*self.0).write }).filter(|write| !write.is_null()).map(Event)
     }
 
     /// Whether the descriptor that a poll reported has been closed since.
-    #[inline(always)]
+    #[inline]
     pub fn is_stale(self, event: Event, instance: bool) -> bool {
         self.fd() == -1 || event.instance() != instance
     }
 
-    #[inline(always)]
-    pub fn is_reusable(self) -> bool {
+    /// Whether it is between requests, or in a pool of upstream connections.
+    #[inline]
+    pub fn is_idle(self) -> bool {
         // SAFETY: a `Connection` is live.
-        unsafe { ngx_connection_t::reusable_raw(self.0) != 0 }
+        unsafe { ngx_connection_t::idle_raw(self.0) != 0 }
     }
 
-    /// Whether a client opened it, as opposed to this worker.
-    #[inline(always)]
-    pub fn is_accepted(self) -> bool {
+    /// The address of the listener that accepted it; 0 if this worker opened it.
+    #[inline]
+    pub fn listener_address(self) -> usize {
         // SAFETY: a `Connection` is live.
-        unsafe { !(*self.0).listening.is_null() }
+        unsafe { (*self.0).listening }.addr()
     }
 
-    pub fn is_datagram(self) -> bool {
-        // SAFETY: a `Connection` is live.
-        unsafe { (*self.0).type_ == libc::SOCK_DGRAM }
-    }
+    /// How long ago its last data came, or it was established if none has. Of datagrams, it
+    /// is the one last read. A Unix socket does not know.
+    pub fn input_age(self) -> Option<Duration> {
+        /// The same number on every architecture that nginx's layouts are checked on.
+        const SIOCGSTAMPNS: u32 = 0x8907;
 
-    /// Whether this listener is the worker's own, and so outside the accept mutex.
-    pub fn is_reuseport(self) -> bool {
-        // SAFETY: a `Connection` is live, and so is its listener if it has one.
-        unsafe { (*self.0).listening.as_ref() }.is_some_and(|ls| ls.reuseport() != 0)
-    }
-
-    /// No fewer than the connections or datagrams that can be waiting on this listener.
-    pub fn queue_capacity(self) -> usize {
-        /// Less than the kernel charges to a receive buffer for the smallest datagram.
-        const DATAGRAM_CHARGE: usize = 256;
-
-        if !self.is_datagram() {
-            // SAFETY: a `Connection` is live, and so is its listener if it has one.
-            let backlog = unsafe { (*self.0).listening.as_ref() }.map_or(0, |ls| ls.backlog);
-            return usize::try_from(backlog).unwrap_or(libc::SOMAXCONN as usize) + 1;
+        if let Some(info) = self.option::<libc::tcp_info>(libc::IPPROTO_TCP, libc::TCP_INFO) {
+            return Some(Duration::from_millis(info.tcpi_last_data_recv.into()));
         }
-        let mut bytes: libc::c_int = 0;
-        let mut len = size_of_val(&bytes) as libc::socklen_t;
-        let value = (&raw mut bytes).cast();
-        // SAFETY: `value` points at `len` writable bytes. On failure it stays 0.
-        unsafe { libc::getsockopt(self.fd(), libc::SOL_SOCKET, libc::SO_RCVBUF, value, &mut len) };
-        bytes as usize / DATAGRAM_CHARGE + 1
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: this request writes one `timespec`.
+        let is_known = unsafe { libc::ioctl(self.fd(), SIOCGSTAMPNS as _, &mut time) } == 0;
+        let came = UNIX_EPOCH + Duration::new(time.tv_sec as u64, time.tv_nsec as u32);
+        came.elapsed().ok().filter(|_| is_known)
     }
 
-    /// Asks the kernel whether this listener has input now.
-    pub fn has_input(self) -> bool {
-        let mut request = libc::pollfd { fd: self.fd(), events: libc::POLLIN, revents: 0 };
-        // SAFETY: the pointer is to the one request that the count says.
-        unsafe { libc::poll(&mut request, 1, 0) };
-        request.revents & libc::POLLIN != 0
+    /// The size of its receive buffer.
+    pub fn receive_buffer(self) -> usize {
+        self.option::<libc::c_int>(libc::SOL_SOCKET, libc::SO_RCVBUF).unwrap_or(0) as usize
+    }
+
+    /// `T` is made of integers.
+    fn option<T>(self, level: libc::c_int, name: libc::c_int) -> Option<T> {
+        let mut value = std::mem::MaybeUninit::<T>::zeroed();
+        let mut len = size_of::<T>() as libc::socklen_t;
+        // SAFETY: `value` is `len` writable bytes, and any bytes are a value of the two types used.
+        unsafe {
+            let result =
+                libc::getsockopt(self.fd(), level, name, value.as_mut_ptr().cast(), &mut len);
+            (result == 0).then(|| value.assume_init())
+        }
     }
 
     /// Starts loading what a handler of this connection soon touches: its pool, where its log
-    /// and its session live, its write event, and its neighbours in the timer and idle lists.
-    #[inline(always)]
+    /// and its session live, its write event, and its neighbours in the idle list.
+    #[inline]
     pub fn prefetch_session(self) {
         /// nginx's default `connection_pool_size`.
         const POOL: usize = 512;
 
-        let timer = self.read().timer().link();
         // SAFETY: a `Connection` is live. The pointers are only prefetched, so may be stale.
-        let (pool, idle) = unsafe { ((*self.0).pool, (*self.0).queue) };
-        (0..=POOL).step_by(64).for_each(|offset| prefetch(pool.wrapping_byte_add(offset)));
-        [timer.prev().0, timer.next().0, idle.prev, idle.next]
-            .into_iter()
-            .for_each(|link| prefetch(link));
-        self.write().prefetch();
+        let (pool, idle, write) = unsafe { ((*self.0).pool, (*self.0).queue, (*self.0).write) };
+        (0..=POOL).step_by(CACHE_LINE).for_each(|offset| prefetch(pool.wrapping_byte_add(offset)));
+        prefetch(idle.prev);
+        prefetch(idle.next);
+        Event(write).prefetch();
     }
 }

@@ -52,7 +52,7 @@ macro_rules! facts {
 fn ours() -> impl Iterator<Item = Fact> {
     let layouts = facts! {
         ngx_queue_t { prev, next } {}
-        ngx_rbtree_node_t { key, left, right, parent, data } {}
+        ngx_rbtree_node_t { key, left, right, parent, color, data } {}
         ngx_rbtree_t { root, sentinel, insert } {}
         ngx_event_t { data, available, handler, log, timer, queue } {
             write: set_write_raw, accept: set_accept_raw, instance: set_instance_raw,
@@ -62,11 +62,11 @@ fn ours() -> impl Iterator<Item = Fact> {
             cancelable: set_cancelable_raw
         }
         ngx_connection_t {
-            read, write, fd, listening, pool, type_, queue, number, start_time
-        } { reusable: set_reusable_raw }
-        ngx_listening_t { backlog } { reuseport: set_reuseport_raw }
+            read, write, fd, listening, sent, pool, queue, number, requests
+        } { idle: set_idle_raw }
+        ngx_listening_t { type_, backlog, connection, worker } { reuseport: set_reuseport_raw }
         ngx_cycle_t {
-            log, free_connection_n, connection_n, connections, read_events, write_events
+            log, free_connections, free_connection_n, listening, connection_n, connections, read_events, write_events
         } {}
         ngx_log_t { log_level, connection } {}
         ngx_pool_data_t { end, next } {}

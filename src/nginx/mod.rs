@@ -2,15 +2,18 @@
 //!
 //! The wrappers are copyable handles with safe methods. Making one from a pointer is the unsafe
 //! step, and it promises that the structure outlives every use of the handle. A handler may free
-//! its own event, so a handle is never used after [`Event::call`] without a check that rests on
-//! memory that is never freed, as [`Connection::is_stale`] does.
+//! events, so [`Event::call`] is unsafe too. Connections and their own events are never freed.
 
 mod client;
 mod connection;
 mod event;
 mod host;
 mod layout;
+mod listener;
 pub(crate) mod log;
+mod loop_host;
+mod node;
+mod node_lists;
 mod pool;
 mod queue;
 mod ready;
@@ -20,14 +23,19 @@ mod tree;
 
 pub(crate) use client::ClientNumber;
 pub(crate) use connection::{Connection, ConnectionTable, Cycle};
-pub(crate) use event::{Event, Node};
-pub(crate) use host::{LoopHost, attach, host};
-pub use host::{ngx_evcore_host_t, ngx_evcore_loop_t};
+pub(crate) use event::Event;
+pub use host::ngx_evcore_host_t;
+pub(crate) use host::{attach, host};
 pub use layout::ngx_evcore_field_t;
+pub(crate) use listener::Listener;
+pub(crate) use loop_host::LoopHost;
+pub use loop_host::ngx_evcore_loop_t;
+pub(crate) use node::{Node, RED, Tail};
+pub(crate) use node_lists::{Broken, NodeLists, Sentinel, Walk};
 pub(crate) use pool::Pool;
-pub(crate) use queue::{Link, Queue, QueueHead};
+pub(crate) use queue::Queue;
 pub(crate) use ready::{Ready, ReadyList};
-pub(crate) use tree::Rbtree;
+pub(crate) use tree::{InsertHook, Tree};
 
 /// A time in milliseconds on nginx's clock, which may wrap.
 pub(crate) type Msec = sys::ngx_msec_t;
@@ -39,9 +47,21 @@ pub(crate) const DEBUG: bool = cfg!(ngx_debug);
 pub(crate) const INFINITE: Msec = Msec::MAX;
 
 /// Whether `a` is strictly earlier than `b`.
-#[inline(always)]
+#[inline]
 pub(crate) fn before(a: Msec, b: Msec) -> bool {
     (a.wrapping_sub(b) as isize) < 0
+}
+
+/// The earlier of two times.
+#[inline]
+pub(crate) fn earlier(a: Msec, b: Msec) -> Msec {
+    if before(b, a) { b } else { a }
+}
+
+/// The later of two times.
+#[inline]
+pub(crate) fn later(a: Msec, b: Msec) -> Msec {
+    if before(a, b) { b } else { a }
 }
 
 /// A global that only the event loop's thread touches.
@@ -55,14 +75,14 @@ unsafe impl<T> Sync for Global<T> {}
 impl<T> std::ops::Deref for Global<T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         &self.0
     }
 }
 
 /// Asks the processor to load a cache line. Any address will do: a prefetch never faults.
-#[inline(always)]
+#[inline]
 pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and the instruction accesses no memory architecturally.

@@ -1,130 +1,119 @@
-//! nginx's circular doubly linked list, which serves both the posted queues and the wheel's slots.
+//! Queues of posted events.
 
-use std::cell::UnsafeCell;
+use std::mem::offset_of;
 use std::ptr::null_mut;
 
-use super::sys::ngx_queue_t;
+use super::Event;
+use super::log::{CORE, debug};
+use super::sys::{ngx_event_t, ngx_queue_t};
 
-/// A pair of links, in an element or in a list's head.
+/// A queue, by its head. An event stays live while it is posted, as nginx requires.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Link(pub(super) *mut ngx_queue_t);
-
-impl Link {
-    #[inline(always)]
-    pub fn next(self) -> Link {
-        // SAFETY: a `Link` points at live links; those of a listed element are live too.
-        Link(unsafe { (*self.0).next })
-    }
-
-    #[inline(always)]
-    pub fn prev(self) -> Link {
-        // SAFETY: as in `next`.
-        Link(unsafe { (*self.0).prev })
-    }
-
-    #[inline(always)]
-    fn join(self, next: Link) {
-        // SAFETY: both are live, and Rust holds no reference to either.
-        unsafe {
-            (*self.0).next = next.0;
-            (*next.0).prev = self.0;
-        }
-    }
-
-    /// Takes the element out of the list that it is in.
-    #[inline(always)]
-    pub fn unlink(self) {
-        self.prev().join(self.next());
-    }
-
-    #[inline(always)]
-    pub fn clear(self) {
-        // SAFETY: a `Link` points at live links.
-        unsafe { *self.0 = ngx_queue_t { prev: null_mut(), next: null_mut() } }
-    }
-}
-
-/// A list, by its head.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Queue(Link);
+pub struct Queue(*mut ngx_queue_t);
 
 impl Queue {
     /// # Safety
     ///
-    /// `head` is an initialised queue that outlives the handle.
+    /// `head` is an initialised queue of events that outlives the handle.
+    #[inline]
     pub unsafe fn from_raw(head: *mut ngx_queue_t) -> Queue {
-        Queue(Link(head))
+        Queue(head)
     }
 
-    #[inline(always)]
-    pub fn head(self) -> Link {
-        self.0
+    /// A new queue. Events point at its head, so that is never freed.
+    pub fn leak_new() -> Queue {
+        let queue =
+            Queue(Box::into_raw(Box::new(ngx_queue_t { prev: null_mut(), next: null_mut() })));
+        // SAFETY: the head is live.
+        unsafe { join(queue.0, queue.0) };
+        queue
     }
 
-    /// Makes the list empty without touching its elements.
-    pub fn reset(self) {
-        self.0.join(self.0);
-    }
-
-    #[inline(always)]
+    #[inline]
     pub fn is_empty(self) -> bool {
-        self.0.next() == self.0
+        self.front().is_none()
     }
 
-    #[inline(always)]
-    pub fn front(self) -> Option<Link> {
-        Some(self.0.next()).filter(|&link| link != self.0)
+    #[inline]
+    pub fn front(self) -> Option<Event> {
+        // SAFETY: a `Queue` is live.
+        self.event_at(unsafe { (*self.0).next })
     }
 
-    #[inline(always)]
-    pub fn back(self) -> Option<Link> {
-        Some(self.0.prev()).filter(|&link| link != self.0)
+    /// Takes the first event off, as nginx's `ngx_delete_posted_event` does.
+    #[inline]
+    pub fn pop(self) -> Option<Event> {
+        let event = self.front()?;
+        let link = link_of(event);
+        event.set_posted(false);
+        // SAFETY: the event is in this queue, whose links are all live.
+        unsafe {
+            join(self.0, (*link).next);
+            if super::DEBUG {
+                *link = ngx_queue_t { prev: null_mut(), next: null_mut() };
+            }
+        }
+        debug!(CORE, event.log(), "delete posted event {:016X}", event.address());
+        Some(event)
     }
 
-    #[inline(always)]
-    pub fn push_back(self, link: Link) {
-        self.0.prev().join(link);
-        link.join(self.0);
+    /// nginx's `ngx_post_event`.
+    pub fn post(self, event: Event) {
+        if event.posted() {
+            debug!(CORE, event.log(), "update posted event {:016X}", event.address());
+            return;
+        }
+        event.set_posted(true);
+        // SAFETY: the queue's links are live, and so is an `Event`.
+        unsafe {
+            join((*self.0).prev, link_of(event));
+            join(link_of(event), self.0);
+        }
+        debug!(CORE, event.log(), "post event {:016X}", event.address());
     }
 
-    #[inline(always)]
-    pub fn push_front(self, link: Link) {
-        link.join(self.0.next());
-        self.0.join(link);
-    }
-
-    /// Moves every element of `other` to the end of this list.
+    /// Moves every event of `other` to the end of this queue.
     pub fn append(self, other: Queue) {
-        if let (Some(first), Some(last)) = (other.front(), other.back()) {
-            self.0.prev().join(first);
-            last.join(self.0);
-            other.reset();
+        if !other.is_empty() && other != self {
+            // SAFETY: the links of both queues are live.
+            unsafe {
+                join((*self.0).prev, (*other.0).next);
+                join((*other.0).prev, self.0);
+                join(other.0, other.0);
+            }
         }
     }
 
-    /// The elements in order. The one just yielded may be unlinked; no other may.
-    pub fn iter(self) -> impl Iterator<Item = Link> {
-        let mut next = self.0.next();
-        std::iter::from_fn(move || {
-            let link = Some(next).filter(|&link| link != self.0)?;
-            next = link.next();
-            Some(link)
-        })
+    /// Shows each event to `visit`, which must neither post nor unpost any.
+    pub fn for_each(self, mut visit: impl FnMut(Event)) {
+        let mut next = self.front();
+        while let Some(event) = next {
+            visit(event);
+            // SAFETY: the event is still in this queue, and so is live.
+            next = self.event_at(unsafe { (*link_of(event)).next });
+        }
+    }
+
+    #[inline]
+    fn event_at(self, link: *mut ngx_queue_t) -> Option<Event> {
+        (link != self.0)
+            .then(|| Event(link.wrapping_byte_sub(offset_of!(ngx_event_t, queue)).cast()))
     }
 }
 
-/// The head of one of the library's own lists. It must be [`Queue::reset`] before other use.
-#[repr(transparent)]
-pub struct QueueHead(UnsafeCell<ngx_queue_t>);
+#[inline]
+fn link_of(event: Event) -> *mut ngx_queue_t {
+    event.0.wrapping_byte_add(offset_of!(ngx_event_t, queue)).cast()
+}
 
-impl QueueHead {
-    pub const fn new() -> QueueHead {
-        QueueHead(UnsafeCell::new(ngx_queue_t { prev: null_mut(), next: null_mut() }))
-    }
-
-    /// Elements point at their head, so only a head that never moves has a handle.
-    #[inline(always)]
-    pub fn queue(&'static self) -> Queue {
-        Queue(Link(self.0.get()))
+/// # Safety
+///
+/// Both are live.
+#[inline]
+unsafe fn join(prev: *mut ngx_queue_t, next: *mut ngx_queue_t) {
+    // SAFETY: the caller's promise. Rust holds no reference to either.
+    unsafe {
+        (*prev).next = next;
+        (*next).prev = prev;
     }
 }

@@ -23,29 +23,21 @@ impl ReadyList {
         ReadyList(Vec::new())
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
-    #[inline(always)]
+    #[inline]
+    pub fn swap(&mut self, a: usize, b: usize) {
+        self.0.swap(a, b);
+    }
+
+    #[inline]
     pub fn get(&self, index: usize) -> Option<Ready> {
         let &libc::epoll_event { events, u64: data } = self.0.get(index)?;
         // nginx registers the connection's address with the instance in its lowest bit.
         let connection = Connection(with_exposed_provenance_mut(data as usize & !1));
         Some(Ready { connection, instance: data & 1 != 0, events })
-    }
-
-    /// Keeps the reports that `keep` accepts. It also sees the report `lookahead` places on.
-    #[inline(always)]
-    pub fn retain(&mut self, lookahead: usize, mut keep: impl FnMut(Ready, Option<Ready>) -> bool) {
-        let mut kept = 0;
-        for index in 0..self.len() {
-            if self.get(index).is_some_and(|ready| keep(ready, self.get(index + lookahead))) {
-                self.0[kept] = self.0[index];
-                kept += 1;
-            }
-        }
-        self.0.truncate(kept);
     }
 }

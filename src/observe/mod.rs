@@ -9,6 +9,8 @@
 //! - [`stall`]: the report on a handler that ran too long.
 
 mod json;
+mod lag;
+mod linger;
 mod prometheus;
 mod record;
 mod report;
@@ -19,6 +21,8 @@ use std::cell::Cell;
 use std::io;
 
 use crate::nginx::{Cycle, Event};
+pub use lag::{Lag, Window};
+pub use linger::Linger;
 pub use record::{Modes, Record};
 use stall::{Stalls, Suspect};
 use zone::Zone;
@@ -42,6 +46,18 @@ pub enum Cause {
     Accept,
     Posted,
     Timer,
+}
+
+impl Cause {
+    /// For an event that the kernel has reported.
+    #[inline]
+    pub fn of(event: Event) -> Cause {
+        match (event.is_accept(), event.is_write()) {
+            (true, _) => Cause::Accept,
+            (_, true) => Cause::Write,
+            _ => Cause::Read,
+        }
+    }
 }
 
 /// A handler that has begun.

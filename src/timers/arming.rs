@@ -1,314 +1,446 @@
 //! Arming and cancelling.
 //!
-//! There are two routes. [`Timers::arm`] and [`Timers::cancel`] are nginx's inlines. Modules built
-//! against stock headers have those compiled in, and reach [`Timers::insert`] and
-//! [`Timers::delete`] through nginx's rbtree calls.
-//!
-//! Each entry point handles the common case with no call and no stack frame, and leaves by a
-//! jump for anything else.
+//! Both routes try the same two short cuts, which make no call: a connection's timeout whose
+//! stand-in is filed early enough already, and a plain timer whose list is open. [`Timers::file`]
+//! does everything else, and would do those two as well.
 
-use super::mistakes::{Mistake, report};
-use super::{Form, Kind, LEDGER, Timers, increment, kind, list};
+use super::lists::Line;
+use super::mistakes::Mistake;
+use super::note::{self, Kind, Mark, Note, has_mark};
+use super::wheel::Lists;
+use super::{Form, Timers, increment};
 use crate::nginx::log::{EVENT, debug};
-use crate::nginx::{DEBUG, Event, Msec, Node, before, host, sys};
+use crate::nginx::{DEBUG, Event, Msec, Node, Tail, before, earlier, host, later, sys};
 
 /// The longest delay, some 8,900 years. It keeps any two keys comparable by their difference.
-pub const MAX_DELAY: Msec = 1 << 48;
+const MAX_DELAY: Msec = 1 << 48;
+/// The longest for the short cuts, and the furthest ahead that a stand-in is filed: 12 days. It
+/// keeps a key and that time comparable by their low 32 bits.
+pub(super) const MAX_USUAL_DELAY: Msec = 1 << 30;
+/// A timer that repeats is a tick only if its delay is shorter than this. Longer ones are
+/// heartbeats, which watch for input.
+const MAX_TICK_DELAY: Msec = 1000;
+/// How many of a handler's armings of listed timers read the true clock.
+pub(super) const EXACT_ARMINGS: u32 = 8;
 
 const LAZY_DELAY: usize = sys::NGX_TIMER_LAZY_DELAY as usize;
+const STAND_IN: u32 = Note::stand_in(0).tail().tag();
+
+/// On whose behalf a handler runs. The timers that it arms inherit this.
+#[derive(Clone, Copy)]
+pub struct Origin(Tail);
+
+impl Origin {
+    pub const NOBODY: Origin = Origin::new(None, false);
+
+    /// `session` is the index of the client's connection.
+    #[inline]
+    pub const fn new(session: Option<u32>, is_for_datagram: bool) -> Origin {
+        let word = if let Some(session) = session { session + 1 } else { 0 };
+        Origin(
+            Note { kind: Kind::Timeout, repeats: 0, is_for_datagram, span: Note::MAX_SPAN, word }
+                .tail(),
+        )
+    }
+
+    pub fn session(self) -> Option<u32> {
+        self.0.word.checked_sub(1)
+    }
+
+    pub fn is_for_datagram(self) -> bool {
+        self.0.flags != Origin::NOBODY.0.flags
+    }
+}
+
+/// A timer whose handler is running, and may have freed it.
+#[derive(Clone, Copy)]
+pub(super) struct Expiring {
+    pub handler: usize,
+    pub address: usize,
+    pub note: Note,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Route {
+    Direct,
+    /// From inside `ngx_rbtree_insert`, which goes on to look at the node's parent.
+    Hook,
+}
 
 impl Timers {
     /// nginx's `ngx_event_add_timer`.
     #[inline(always)]
     pub fn arm(&'static self, event: Event, delay: Msec) {
-        if delay as isize <= 0
-            || !self.ordinary.passes(event.address())
-            || event.timer().data() != 0
-        {
-            return self.arm_by_kind(event, delay);
+        let (node, key) = (event.timer(), host().now().wrapping_add(delay));
+        if is_traced(event) || !self.try_stand_in(event, key, delay) {
+            return self.arm_otherwise(event, delay);
         }
-        self.arm_lazily(event, delay);
+        let armed = &self.counts.stand_ins_armed;
+        armed.set(armed.get() + u64::from(node.key() == 0));
+        node.set_key(key);
+        event.set_timer_set(true);
+    }
+
+    /// The tree's `insert` function. The caller has set the key, and sets the flag.
+    #[inline(always)]
+    pub fn insert(&'static self, node: Node) {
+        let delay = node.key().wrapping_sub(host().now());
+        if !self.try_stand_in(node.event(), node.key(), delay) {
+            return self.insert_otherwise(node, delay);
+        }
+        self.tree.link_nowhere(node);
+        if cfg!(feature = "patched") {
+            increment(&self.counts.stand_ins_armed);
+            self.has_lazy_callers.set(true);
+        }
     }
 
     /// nginx's `ngx_event_del_timer`.
     #[inline(always)]
     pub fn cancel(&'static self, event: Event) {
+        if is_traced(event) {
+            return self.cancel_traced(event);
+        }
+        event.set_timer_set(false);
+        self.delete(event.timer());
+    }
+
+    /// `ngx_rbtree_delete` on the timer tree, in a patched nginx.
+    #[inline(always)]
+    pub fn delete(&'static self, node: Node) {
+        if !self.try_delete(node) {
+            self.delete_carefully(node);
+        }
+    }
+
+    /// Says who the handler that is about to run works for.
+    #[inline]
+    pub fn handler_begins(&self, origin: Origin) {
+        self.origin.set(origin);
+        self.careful_armings.set(self.careful_per_handler.get());
+    }
+
+    /// Says that the handler of the timer that was last taken has returned.
+    #[inline]
+    pub fn expiry_ended(&self) {
+        self.expiring.set(None);
+    }
+
+    #[inline(always)]
+    fn try_stand_in(&self, event: Event, key: Msec, delay: Msec) -> bool {
+        let node = event.timer();
+        node.tag() == STAND_IN
+            && self.with_stand_ins.get().owns(event.address())
+            && delay.wrapping_sub(1) < MAX_USUAL_DELAY
+            && !event.delayed()
+            && (key as u32).wrapping_sub(node.tail().word) as i32 >= 0
+            && self.journal.write(event.address(), key, delay)
+    }
+
+    #[inline(always)]
+    fn try_list(&self, node: Node, delay: Msec) -> bool {
+        let (event, now) = (node.event(), host().now());
+        let is_plain = self.careful_armings.get() == 0
+            && self.dying.get().is_none()
+            && delay.wrapping_sub(1) < MAX_USUAL_DELAY
+            && has_mark(node, Mark::None)
+            && !event.delayed()
+            && !self.with_stand_ins.get().owns(event.address())
+            && self.expiring.get().is_none_or(|expiring| expiring.handler != event.handler());
+        if !is_plain {
+            return false;
+        }
+        let key = now.wrapping_add(self.journal.lead(now)).wrapping_add(delay);
+        let Some(list) = self.timeouts.ready_list(key) else { return false };
+        if !self.journal.write(event.address(), key, delay) {
+            return false;
+        }
+        node.set_key(key);
+        node.set_tail(self.origin.get().0);
+        self.timeouts.lists.push_newest(list, node);
+        increment(&self.counts.others_armed);
+        true
+    }
+
+    #[inline(always)]
+    fn try_delete(&self, node: Node) -> bool {
+        if Note::of(node).kind == Kind::StandIn {
+            if node.key() == 0 || self.is_tree() {
+                return false;
+            }
+            node.set_key(0);
+        } else if node.left() == self.listed_left.get() {
+            // SAFETY: outside tree form, only a listed node has the sentinel for its `left`.
+            unsafe { node.unlink() };
+            node.clear();
+        } else {
+            return false;
+        }
+        increment(&self.counts.gone);
+        true
+    }
+
+    #[inline(never)]
+    fn arm_otherwise(&'static self, event: Event, delay: Msec) {
+        let node = event.timer();
+        if is_traced(event)
+            || event.timer_set() && (is_lazy(event, delay) || !self.try_delete(node))
+        {
+            return self.arm_carefully(event, delay);
+        }
+        event.set_timer_set(true);
+        if !self.try_list(node, delay) {
+            self.file(node, delay, Route::Direct);
+        }
+    }
+
+    #[inline(never)]
+    fn insert_otherwise(&'static self, node: Node, delay: Msec) {
+        if !self.try_list(node, delay) {
+            self.file(node, delay, Route::Hook);
+        }
+    }
+
+    /// With the lazy rule, and with stock's debug lines.
+    #[inline(never)]
+    fn arm_carefully(&'static self, event: Event, delay: Msec) {
+        let (node, key) = (event.timer(), host().now().wrapping_add(delay));
+        if event.timer_set() {
+            let is_exempt = self.connections.get().owns(event.address())
+                || self.connections.get().len() != 0 && has_mark(node, Mark::Timeout);
+            if is_lazy(event, delay) && !is_exempt {
+                debug!(
+                    EVENT,
+                    event.log(),
+                    "event timer: {}, old: {}, new: {key}",
+                    event.ident(),
+                    node.key()
+                );
+                return;
+            }
+            self.cancel(event);
+        }
+        debug!(EVENT, event.log(), "event timer add: {}: {}:{key}", event.ident(), delay as isize);
+        event.set_timer_set(true);
+        self.file(node, delay, Route::Direct);
+    }
+
+    #[cold]
+    fn cancel_traced(&'static self, event: Event) {
         trace_cancel(event);
         event.set_timer_set(false);
         self.delete(event.timer());
     }
 
-    /// `ngx_rbtree_insert` on the timer tree: the caller has set the key, and sets the flag.
-    #[inline(always)]
-    pub fn insert(&'static self, node: Node) {
-        let key = node.key();
-        if !self.is_plain(key.wrapping_sub(host().now())) {
-            return self.insert_carefully(node);
-        }
-        self.list_new(node, key);
-    }
-
-    /// `ngx_rbtree_delete` on the timer tree.
-    #[inline(always)]
-    pub fn delete(&'static self, node: Node) {
-        if !self.undue.passes(node.key()) || DEBUG && !self.check_out(node.event()) {
-            return self.delete_carefully(node.event());
-        }
-        node.link().unlink();
-        node.clear();
-        increment(&self.removed);
-    }
-
-    /// Takes note of nginx's clock, so that cancelling can tell a due timer without reading it.
-    #[inline(always)]
-    pub fn note_time(&self) {
-        self.set_time(self.undue.latest(host().now()));
-    }
-
-    #[inline(always)]
-    pub(super) fn set_time(&self, time: Msec) {
-        self.undue.set(time, self.form.get() == Form::Wheel);
-    }
-
-    #[inline(always)]
-    fn is_plain(&self, delay: Msec) -> bool {
-        delay.wrapping_sub(1) < self.plain_delays.get()
-    }
-
-    /// Whether an armed timer is in a list. The tree's nodes point at nodes, never at links.
-    #[inline(always)]
-    fn is_listed(&self, node: Node) -> bool {
-        !self.is_tree() && (self.tree.first().is_none() || list::is_intact(node.link()))
-    }
-
-    #[inline(always)]
-    fn runs_full_length(&self, event: Event) -> bool {
-        let rules = self.rules.get();
-        rules.prompt && Kind::of(event, rules.connections) == Kind::Timeout
-    }
-
-    /// When a timeout starts. nginx's clock is as old as the running handler.
-    #[inline(always)]
-    fn timeout_start(&self) -> Msec {
-        if !self.rules.get().fresh_clock {
-            return host().now();
-        }
-        let coarse = host().event_loop().coarse_msec();
-        let cached = host().now();
-        if before(cached, coarse) { coarse } else { cached }
-    }
-
+    /// Arms a timer of any kind, with any delay, in any state of the store.
     #[inline(never)]
-    fn arm_by_kind(&'static self, event: Event, delay: Msec) {
-        if !self.is_plain(delay) {
-            return self.arm_carefully(event, delay);
-        }
-        if !self.runs_full_length(event) {
-            return self.arm_lazily(event, delay);
-        }
-        self.arm_at(event, self.timeout_start().wrapping_add(delay), delay);
-    }
-
-    #[inline(always)]
-    fn arm_lazily(&'static self, event: Event, delay: Msec) {
-        let key = host().now().wrapping_add(delay);
-        if !is_lazy(event, key) {
-            self.arm_at(event, key, delay);
-        }
-    }
-
-    /// Arms or moves a timer whose delay is positive.
-    #[inline(always)]
-    fn arm_at(&'static self, event: Event, key: Msec, delay: Msec) {
-        let node = event.timer();
-        if DEBUG && event.timer_set() {
-            self.cancel(event);
-        }
-        if DEBUG || !event.timer_set() {
-            trace_arm(event, key, delay);
-            event.set_timer_set(true);
-            node.set_key(key);
-            return self.list_new(node, key);
-        }
-        if !self.undue.passes(node.key()) {
-            return self.arm_at_carefully(event, key, delay);
-        }
-        node.link().unlink();
-        node.set_key(key);
-        self.list(node, key);
-    }
-
-    /// Counts and lists a timer that was not armed.
-    #[inline(always)]
-    fn list_new(&'static self, node: Node, key: Msec) {
-        if DEBUG {
-            self.check_unarmed(node.event());
-        }
-        increment(&self.added);
-        self.list(node, key);
-        if DEBUG {
-            LEDGER.borrow_mut().record(node.event(), false);
-        }
-    }
-
-    #[inline(always)]
-    fn list(&'static self, node: Node, key: Msec) {
-        if !self.wheel.try_insert(node, key) {
-            self.list_carefully(node);
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn list_carefully(&'static self, node: Node) {
-        bound_delay(node);
-        self.place(node, false);
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn arm_carefully(&'static self, event: Event, delay: Msec) {
-        if self.runs_full_length(event) {
-            let start = if delay as isize > 0 { self.timeout_start() } else { host().now() };
-            return self.arm_at_carefully(event, start.wrapping_add(delay), delay);
-        }
-        let key = host().now().wrapping_add(delay);
-        if !is_lazy(event, key) {
-            self.arm_at_carefully(event, key, delay);
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn arm_at_carefully(&'static self, event: Event, key: Msec, delay: Msec) {
-        if event.timer_set() {
-            self.cancel(event);
-        }
-        trace_arm(event, key, delay);
-        event.set_timer_set(self.admit(event.timer(), key));
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn insert_carefully(&'static self, node: Node) {
-        self.admit(node, node.key());
-    }
-
-    /// Adds a timer with any key in any state of the store. False if it is refused.
-    fn admit(&'static self, node: Node, key: Msec) -> bool {
+    fn file(&'static self, node: Node, delay: Msec, route: Route) {
         let event = node.event();
-        if self.form.get() == Form::Uninitialised {
-            report(Mistake::ArmedBeforeInit, event.handler());
-            node.clear();
-            return false;
+        if let Some(mistake) = self.reason_to_refuse(event) {
+            self.mistakes.report(mistake, event.handler());
+            // It looks like a stand-in's timer that is over, which nothing will follow.
+            Note::stand_in(0).write(node);
+            self.tree.link_nowhere(node);
+            node.set_key(0);
+            return event.set_timer_set(false);
         }
-        if DEBUG {
-            self.check_unarmed(event);
+        if !self.is_tree() && before(host().now(), self.timeouts.cursor()) {
+            self.follow_clock_back();
         }
-        if self.is_in_dying_pool(event) {
-            report(Mistake::ArmedInDyingPool, event.handler());
-            node.clear();
-            return false;
+        let delay = self.bounded(delay as isize, event);
+        let note = self.note_for(event, delay);
+        let (address, now) = (event.address(), host().now());
+        let is_connections = self.connections.get().owns(address);
+        let has_stand_in = note.kind == Kind::Timeout && self.with_stand_ins.get().owns(address);
+
+        // A timer that is armed from a reading of the clock never has to move. A connection's
+        // gets a line all the same, with no delay, so that the worker hears of it.
+        let mut key = now.wrapping_add_signed(delay);
+        if !(has_stand_in && self.journal.write(address, key, delay as Msec)) {
+            if delay > 0 || is_connections {
+                let start = self.catch_up();
+                key = if delay > 0 { start.wrapping_add_signed(delay) } else { key };
+            }
+            if is_connections {
+                self.journal.write(address, key, 0);
+            }
         }
         node.set_key(key);
-        let delay = bound_delay(node);
-        self.enter(node, delay <= 0 && self.rules.get().prompt);
-        true
-    }
 
-    /// Counts and places a timer whose key is set.
-    pub(super) fn enter(&'static self, node: Node, immediate: bool) {
-        increment(&self.added);
-        self.place(node, immediate);
-        if DEBUG {
-            LEDGER.borrow_mut().record(node.event(), immediate);
-        }
-    }
-
-    pub(super) fn place(&'static self, node: Node, immediate: bool) {
-        let (key, now) = (node.key(), host().now());
-        if self.form.get() == Form::Wheel && before(now, self.wheel.cursor()) {
-            self.rewind(now);
-        }
-        self.wheel.forget_wake();
-        self.quiet_at.set(None);
-        let oldest = if immediate { now } else { self.wheel.cursor() };
-        if self.form.get() == Form::Tree || before(key, oldest) {
-            self.note_time();
-            kind::set_immediate(node, immediate);
-            return self.tree.insert(node);
-        }
-        if immediate {
-            self.waiting(Kind::Immediate).push_back(node.link());
+        let is_timeout_of_connection = is_connections && note.kind == Kind::Timeout;
+        increment(if is_timeout_of_connection {
+            &self.counts.stand_ins_armed
         } else {
-            self.wheel.insert(node, key);
+            &self.counts.others_armed
+        });
+        if route == Route::Hook && is_connections {
+            self.has_lazy_callers.set(true);
         }
+        if has_stand_in {
+            self.file_stand_in(event, key);
+            return self.tree.link_nowhere(node);
+        }
+        if let left @ 1..=EXACT_ARMINGS = self.careful_armings.get() {
+            self.careful_armings.set(left - u32::from(delay > 0));
+        }
+        note.write(node);
+        self.place(node, route);
+        self.record(event);
+    }
+
+    /// Puts a timer whose key and note are set, and which has no stand-in, where it is to wait.
+    pub(super) fn place(&'static self, node: Node, route: Route) {
+        if self.is_tree() {
+            if Note::of(node).kind == Kind::Tick && !before(host().now(), node.key()) {
+                self.has_immediate_in_tree.set(true);
+            }
+            // SAFETY: the tree is reset with the store. An armed timer stays live.
+            return unsafe { self.tree.insert(node, route == Route::Hook) };
+        }
+        let (note, due, now) = (Note::of(node), note::due(node), host().now());
+        match note.kind {
+            Kind::Tick if before(now, due) => self.ticks.insert(node, due),
+            Kind::Tick => self.lines.push(Line::Immediate, node),
+            _ if before(due, self.timeouts.cursor()) => self.lines.push(Line::Immediate, node),
+            _ => self.timeouts.insert(node, due),
+        }
+    }
+
+    /// Makes sure that an event's stand-in is filed no later than `due`.
+    pub(super) fn file_stand_in(&self, event: Event, due: Msec) {
+        let (wheel, node) = (&self.stand_ins, event.timer());
+        let stand_in = wheel.lists.of(event).expect("only a connection's event has a stand-in");
+        let filed =
+            wheel.lists.filed(stand_in).filter(|&filed| !before(due, filed)).unwrap_or_else(|| {
+                let time =
+                    later(wheel.cursor(), earlier(due, host().now().wrapping_add(MAX_USUAL_DELAY)));
+                wheel.lists.remove(stand_in);
+                wheel.lists.set_filed(stand_in, time);
+                wheel.insert(stand_in, time);
+                time
+            });
+        Note { span: due.wrapping_sub(node.key()) as u16, ..Note::stand_in(filed) }.write(node);
+    }
+
+    fn reason_to_refuse(&'static self, event: Event) -> Option<Mistake> {
+        if self.form.get() == Form::Uninitialised {
+            return Some(Mistake::ArmedBeforeInit);
+        }
+        self.check_unarmed(event);
+        let holds_event =
+            |pool: crate::nginx::Pool| pool.ranges().any(|range| range.contains(&event.address()));
+        self.dying.get().is_some_and(holds_event).then_some(Mistake::ArmedInDyingPool)
+    }
+
+    fn bounded(&self, delay: isize, event: Event) -> isize {
+        let limit = MAX_DELAY as isize;
+        if delay < 0 {
+            self.mistakes.report(Mistake::NegativeDelay, event.handler());
+        } else if delay > limit {
+            self.mistakes.report(Mistake::HugeDelay, event.handler());
+        }
+        delay.clamp(-limit, limit)
+    }
+
+    /// Decides whether a timer is a tick or a timeout.
+    fn note_for(&self, event: Event, delay: isize) -> Note {
+        let (node, origin) = (event.timer(), self.origin.get());
+        let span = delay.clamp(0, Note::MAX_SPAN as isize) as u16;
+        let is_marked_timeout = has_mark(node, Mark::Timeout);
+        let mut note = Note {
+            kind: Kind::Timeout,
+            repeats: 0,
+            is_for_datagram: origin.is_for_datagram() || is_marked_timeout,
+            span,
+            word: origin.0.word,
+        };
+        if let Some(last) = self.expiring.get().filter(|last| last.handler == event.handler()) {
+            let was = last.note;
+            if span == 0 {
+                let count = if was.span == 0 && was.repeats != 0 { was.word } else { 0 };
+                (note.repeats, note.word) = (1, count.wrapping_add(1));
+            } else if !is_marked_timeout && !self.connections.get().owns(event.address()) {
+                // A race that a loop starts has another event and another delay, and a retry
+                // doubles its delay.
+                let is_same = last.address == event.address() || span == was.span;
+                let backs_off = was.repeats < Note::MAX_REPEATS && span >= 2 * was.span;
+                if (delay as Msec) < MAX_TICK_DELAY && is_same && !backs_off {
+                    note.repeats = (was.repeats + 1).min(Note::MAX_REPEATS);
+                }
+            }
+        }
+        let is_tick = delay <= 0
+            || event.delayed()
+            || has_mark(node, Mark::Pacing)
+            || note.repeats == Note::MAX_REPEATS && self.is_scheduled.get();
+        if is_tick && self.connections.get().len() != 0 {
+            note.kind = Kind::Tick;
+        }
+        note
     }
 
     #[cold]
     #[inline(never)]
-    fn delete_carefully(&'static self, event: Event) {
-        let node = event.timer();
-        if DEBUG && !self.check_armed(event) {
+    fn delete_carefully(&'static self, node: Node) {
+        if !self.check_armed(node.event()) {
             return node.clear();
         }
-        if !node.has_links() || !self.is_listed(node) && !self.tree.contains(node) {
-            report(Mistake::NotArmed, event.handler());
-            return node.clear();
-        }
-        let is_due = !before(host().now(), node.key());
-        if is_due && Kind::of(event, self.rules.get().connections) == Kind::Timeout {
-            increment(&self.met);
-        }
-        self.remove(node);
-    }
-
-    /// Takes an armed timer out of the store.
-    #[inline(always)]
-    pub(super) fn remove(&'static self, node: Node) {
-        if self.is_listed(node) {
-            node.link().unlink();
+        let is_armed = if self.is_tree() {
+            self.tree.contains(node)
         } else {
-            self.tree.remove(node);
+            Note::of(node).kind != Kind::StandIn && node.left() == self.tree.sentinel().address()
+        };
+        if !is_armed {
+            self.mistakes.report(Mistake::NotArmed, node.event().handler());
+            return node.clear();
         }
+        // SAFETY: it has just been found in the tree, or in a list.
+        unsafe { self.remove(node) };
+    }
+
+    /// Takes a timer out of the store.
+    ///
+    /// # Safety
+    ///
+    /// It is in the tree in tree form, and otherwise in a list.
+    #[inline]
+    pub(super) unsafe fn remove(&self, node: Node) {
+        // SAFETY: the caller's promise.
+        unsafe { if self.is_tree() { self.tree.delete(node) } else { node.unlink() } }
         node.clear();
-        increment(&self.removed);
-        if DEBUG {
-            LEDGER.borrow_mut().remove(node.event());
-        }
+        increment(&self.counts.gone);
+        self.strike_out(node.event());
     }
 }
 
-/// Brings a timer's key within `MAX_DELAY` of now, and returns the delay that it had.
-fn bound_delay(node: Node) -> isize {
-    let (now, limit) = (host().now(), MAX_DELAY as isize);
-    let delay = node.key().wrapping_sub(now) as isize;
-    if delay < 0 {
-        report(Mistake::NegativeDelay, node.event().handler());
-    } else if delay > limit {
-        report(Mistake::HugeDelay, node.event().handler());
-    }
-    node.set_key(now.wrapping_add_signed(delay.clamp(-limit, limit)));
-    delay
+/// Lets an armed timeout run `grace` milliseconds past its key.
+///
+/// Stock's inline code skips a re-arming that would move a deadline by under 300 ms, and the store
+/// never hears of it. The key must stay as it is, for that code compares the next one with it.
+pub fn extend(event: Event, grace: Msec) {
+    let (node, grace) = (event.timer(), grace.min(Note::MAX_SPAN.into()) as u16);
+    let note = Note::of(node);
+    let (kind, span) = match note.kind {
+        Kind::Tick => return,
+        Kind::Timeout => (Kind::Extended, grace),
+        kind => (kind, note.span.max(grace)),
+    };
+    Note { kind, span, ..note }.update(node);
 }
 
-/// nginx's lazy rule: an armed timer stays where it is if the new deadline is close to the old.
+/// Whether a new delay would move an armed timer by so little that nginx leaves it where it is.
 #[inline(always)]
-fn is_lazy(event: Event, key: Msec) -> bool {
-    let old = event.timer().key();
-    let lazy = event.timer_set() && (key.wrapping_sub(old) as isize).unsigned_abs() < LAZY_DELAY;
-    if lazy {
-        debug!(EVENT, event.log(), "event timer: {}, old: {old}, new: {key}", event.ident());
-    }
-    lazy
-}
-
-#[inline(always)]
-fn trace_arm(event: Event, key: Msec, delay: Msec) {
-    debug!(EVENT, event.log(), "event timer add: {}: {}:{key}", event.ident(), delay as isize);
+fn is_lazy(event: Event, delay: Msec) -> bool {
+    let change = host().now().wrapping_add(delay).wrapping_sub(event.timer().key());
+    (change as isize).unsigned_abs() < LAZY_DELAY
 }
 
 #[inline(always)]
+fn is_traced(event: Event) -> bool {
+    DEBUG && event.log().debugs(EVENT)
+}
+
+#[inline]
 pub(super) fn trace_cancel(event: Event) {
     debug!(EVENT, event.log(), "event timer del: {}: {}", event.ident(), event.timer().key());
 }

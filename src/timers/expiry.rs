@@ -1,230 +1,411 @@
 //! Finding and taking the timers that are due.
 
-use std::cell::Cell;
+use super::arming::{Expiring, MAX_USUAL_DELAY, Origin, trace_cancel};
+use super::lists::{Line, Lines};
+use super::mistakes::Mistake;
+use super::note::{self, Kind, Note};
+use super::stand_ins::StandIn;
+use super::wheel::{Lists, NEVER, UPKEEP_STEP};
+use super::{Form, Timers, increment};
+use crate::nginx::{Event, INFINITE, Msec, Node, before, earlier, host, later};
 
-use super::arming::trace_cancel;
-use super::mistakes::{Mistake, report};
-use super::{Form, Kind, Timers, list};
-use crate::nginx::{DEBUG, Event, INFINITE, Msec, Node, before, host};
+/// After this many re-armings in a row with no delay, a timer is taken to do so without end.
+const ENDLESS: u32 = 100_000;
+/// In tree form, how many due timers that have to wait are stepped over for one that does not.
+const TREE_LOOKAHEAD: usize = 256;
 
-/// Due timers sorted by kind in one step.
-const SORT_SLICE: usize = 256;
-
-/// A timer that has been taken out of the store and marked timed out. Its handler must now run.
+/// A timer that has been taken out of the store, for its handler to be called at once.
 pub struct Due {
     pub event: Event,
     pub deadline: Msec,
+    pub origin: Origin,
+    /// Whether an expiry that waits for no timer to be due should give up after this one.
+    pub is_endless: bool,
+}
+
+/// Up to which deadline timeouts may fire.
+#[derive(Clone, Copy)]
+pub struct Horizons {
+    /// All input that came before this time has been handled, datagrams aside.
+    pub input: Msec,
+    /// The same with datagrams. It is no later.
+    pub datagrams: Msec,
+    /// Up to here, timers other than connections' fire whatever input waits, or they would pile up.
+    pub valve: Msec,
+}
+
+impl Horizons {
+    pub fn all(time: Msec) -> Horizons {
+        Horizons { input: time, datagrams: time, valve: time }
+    }
+
+    /// Before every timer that has not fired yet, if those up to about `time` have.
+    pub fn none(time: Msec) -> Horizons {
+        Horizons::all(time.wrapping_sub(NEVER / 2))
+    }
+
+    fn for_timer(self, is_connections: bool, is_for_datagram: bool) -> Msec {
+        let horizon = if is_for_datagram { self.datagrams } else { self.input };
+        if is_connections { horizon } else { later(horizon, self.valve) }
+    }
 }
 
 impl Timers {
-    /// nginx's `ngx_event_find_timer`.
-    #[inline(always)]
-    pub fn find(&'static self) -> Msec {
-        match self.wheel.known_wake() {
-            Some(wake) => until(wake),
-            None => self.find_afresh(),
-        }
+    /// Whether any timer with no delay waits.
+    #[inline]
+    pub fn has_immediate(&self) -> bool {
+        !self.lines.is_empty(Line::Immediate) || self.has_immediate_in_tree.get()
     }
 
-    #[inline(never)]
-    fn find_afresh(&'static self) -> Msec {
-        if self.armed() == 0 {
-            return INFINITE;
-        }
-        let wheel = if self.form.get() == Form::Wheel { self.wheel.wake() } else { None };
-        let other = self.first_outside_wheel(None);
-        if !self.is_sound(other) {
-            return 0;
-        }
-        let Some(other) = other else {
-            return wheel.map_or(INFINITE, until);
+    /// Sets apart the timers with no delay that wait now, for [`Timers::take_immediate`].
+    pub fn begin_immediate(&self) {
+        self.lines.begin_firing();
+        self.has_immediate_in_tree.set(false);
+    }
+
+    /// The tree cannot set any apart. There, once it `is_late`, the rest are left to fire as ticks.
+    pub fn take_immediate(&'static self, is_late: bool) -> Option<Due> {
+        let node = if self.is_tree() {
+            let is_immediate = |node| Note::of(node).kind == Kind::Tick && Note::of(node).span == 0;
+            self.first_in_tree(host().now(), is_immediate).filter(|_| !is_late)
+        } else {
+            self.lines.first(Line::Firing)
         };
-        self.wheel.forget_wake();
-        until(other.key()).min(wheel.map_or(INFINITE, until))
+        self.take(node)
     }
 
-    /// nginx's `ngx_event_expire_timers`: every due timer, whatever its kind, in deadline order.
-    #[inline(always)]
+    /// Makes ticks of the timers with no delay, so that they share the worker with other work.
+    pub fn defer_immediate(&self) {
+        self.has_immediate_in_tree.set(false);
+        while let Some(node) = self.lines.first(Line::Immediate) {
+            // SAFETY: it is in that list.
+            unsafe { node.unlink() };
+            self.ticks.insert(node, later(node.key(), self.ticks.cursor()));
+        }
+    }
+
+    #[inline]
+    pub fn is_tick_due(&self, now: Msec) -> bool {
+        (self.is_tree() || self.ticks.may_be_due(now)) && self.first_tick(now).is_some()
+    }
+
+    /// The same for a time that nginx's clock has not reached, so the wheel must not move to it.
+    pub fn has_tick_by(&self, time: Msec) -> bool {
+        if self.is_tree() {
+            return self.first_tick(time).is_some();
+        }
+        self.ticks.may_be_due(time)
+            && self.ticks.next_wake().is_some_and(|(_, node)| !before(time, node.key()))
+    }
+
+    /// The earliest tick, if its deadline is no later than `limit`.
+    pub fn take_tick(&'static self, limit: Msec) -> Option<Due> {
+        self.take(self.first_tick(limit))
+    }
+
+    /// False if [`Timers::take_timeout`] has nothing to do up to `limit`.
+    #[inline]
+    pub fn timeout_may_be_due(&self, limit: Msec) -> bool {
+        self.stand_ins.may_be_due(limit)
+            || self.timeouts.may_be_due(limit)
+            || self.awaits_datagrams()
+            || self.is_tree()
+    }
+
+    /// Whether a timeout waits for nothing but a datagram listener to be read.
+    #[inline]
+    pub fn awaits_datagrams(&self) -> bool {
+        !self.lines.is_empty(Line::ConnectionsAwaitingDatagrams)
+            || !self.lines.is_empty(Line::OthersAwaitingDatagrams)
+            || self.awaits_datagrams_in_tree.get()
+    }
+
+    /// The earliest timeout that may fire. It also gives `None` after a step of upkeep, which is
+    /// no reason to sleep: [`Timers::find`] says so. `is_datagram` is asked of a connection's index.
+    pub fn take_timeout(
+        &'static self,
+        horizons: Horizons,
+        is_datagram: impl Fn(usize) -> bool,
+    ) -> Option<Due> {
+        // A timeout comes after any earlier tick.
+        let horizons = match self.ticks_first_due(later(horizons.input, horizons.valve)) {
+            Some(tick) => {
+                let limit = |time| earlier(time, tick.key().wrapping_sub(1));
+                Horizons {
+                    input: limit(horizons.input),
+                    datagrams: limit(horizons.datagrams),
+                    valve: limit(horizons.valve),
+                }
+            }
+            None => horizons,
+        };
+        // The line that a timer must wait in, if the datagrams before its deadline are unread.
+        let line_for = |node: Node| {
+            if horizons.datagrams == horizons.input {
+                return None;
+            }
+            let connection = self.connections.get().locate(node.event().address());
+            let is_for_datagram =
+                connection.map_or(Note::of(node).is_for_datagram, |(index, _)| is_datagram(index));
+            let line = if connection.is_some() {
+                Line::ConnectionsAwaitingDatagrams
+            } else {
+                Line::OthersAwaitingDatagrams
+            };
+            before(horizons.for_timer(connection.is_some(), is_for_datagram), note::due(node))
+                .then_some(line)
+        };
+        if self.is_tree() {
+            self.awaits_datagrams_in_tree.set(false);
+            return self.take(self.first_in_tree(horizons.for_timer(false, false), |node| {
+                let is_connections = self.connections.get().owns(node.event().address());
+                let is_due = !before(horizons.for_timer(is_connections, false), note::due(node));
+                let waits = is_due && line_for(node).is_some();
+                self.awaits_datagrams_in_tree.set(self.awaits_datagrams_in_tree.get() || waits);
+                is_due && !waits
+            }));
+        }
+
+        for _ in 0..UPKEEP_STEP {
+            let waiting = |line, is_connections| {
+                let horizon = horizons.for_timer(is_connections, true);
+                self.lines.first(line).filter(|&node| !before(horizon, note::due(node)))
+            };
+            let waited = earliest(
+                waiting(Line::ConnectionsAwaitingDatagrams, true),
+                waiting(Line::OthersAwaitingDatagrams, false),
+            );
+            let listed = self.timeouts.first_due(horizons.for_timer(false, false));
+            if let Some(node) =
+                listed.filter(|&node| before(self.timeouts.cursor(), note::due(node)))
+            {
+                // It was given grace after it was listed.
+                // SAFETY: it is in one of the wheel's lists.
+                unsafe { node.unlink() };
+                self.timeouts.insert(node, note::due(node));
+                continue;
+            }
+            let other = earliest(waited, listed);
+            let limit =
+                other.map_or(horizons.input, |node| earlier(horizons.input, note::due(node)));
+            let Some(stand_in) = self.stand_ins.first_due(limit) else {
+                let node = other?;
+                let Some(line) = line_for(node).filter(|_| other != waited) else {
+                    return self.take(other);
+                };
+                // SAFETY: it is in one of the wheel's lists.
+                unsafe { node.unlink() };
+                self.lines.push(line, node);
+                continue;
+            };
+            let Some(event) = self.refile_if_stale(stand_in) else { continue };
+            self.stand_ins.lists.remove(stand_in);
+            let node = event.timer();
+            note::part_from_stand_in(node);
+            match line_for(node) {
+                Some(line) => {
+                    self.lines.push(line, node);
+                    self.record(event);
+                }
+                None => {
+                    let due = self.begin_expiry(event);
+                    node.clear();
+                    increment(&self.counts.gone);
+                    return Some(due);
+                }
+            }
+        }
+        None
+    }
+
+    /// nginx's `ngx_event_expire_timers`: fires every timer that is due by nginx's clock, whatever
+    /// its kind, by deadline and then in arming order.
+    #[inline]
     pub fn expire(&'static self, mut fire: impl FnMut(Due)) {
         if self.form.get() == Form::Uninitialised {
             return;
         }
-        self.note_time();
-        let runaway = Runaway::new();
-        runaway.restart(self);
-        while let Some(due) = self.take_earliest() {
-            let endless = runaway.step(due.event);
+        self.check_journal();
+        let outer = self.expiring.get();
+        while let Some(due) = self.take_any() {
+            let is_endless = due.is_endless;
             fire(due);
-            if endless {
+            if is_endless {
                 break;
             }
         }
-        self.upkeep();
+        self.expiring.set(outer);
+        self.upkeep(host().now(), host().now());
     }
 
-    #[inline(always)]
-    fn take_earliest(&'static self) -> Option<Due> {
+    #[inline]
+    fn take_any(&'static self) -> Option<Due> {
+        let now = host().now();
+        if self.is_tree() {
+            return self.take(self.first_in_tree(now, |node| !before(now, note::due(node))));
+        }
         loop {
-            let now = host().now();
-            let mut first = if self.is_tree() { None } else { self.wheel.first_due(now) };
-            if self.tree.first().is_some() || self.any_waiting() {
-                first = self.first_outside_wheel(first).filter(|node| !before(now, node.key()));
+            let overdue =
+                earliest(self.lines.first(Line::Firing), self.lines.first(Line::Immediate));
+            let other = earliest(
+                self.ticks_first_due(now),
+                overdue.filter(|node| !before(now, node.key())),
+            );
+            let limit = other.map_or(now, |node| earlier(now, node.key()));
+            if let Some(due) = self.take_timeout(Horizons::all(limit), |_| false) {
+                return Some(due);
             }
-            if self.is_sound(first) {
-                return first.map(|node| self.take(node));
+            // Otherwise that was a step of upkeep, or it stopped short of a tick.
+            let limit =
+                self.ticks_first_due(limit).map_or(limit, |tick| tick.key().wrapping_sub(1));
+            if !self.stand_ins.may_be_due(limit) && !self.timeouts.may_be_due(limit) {
+                return self.take(other.filter(|_| !self.recover_from_damage()));
             }
         }
     }
 
-    /// The earliest of the waiting timers, the tree's and `from_wheel`. They are listed so that
-    /// among equal deadlines the first was armed first.
-    #[inline(never)]
-    fn first_outside_wheel(&'static self, from_wheel: Option<Node>) -> Option<Node> {
-        let [pacing, unmarked, timeout, immediate] =
-            Kind::ALL.map(|kind| list::front(self.waiting(kind)));
-        [pacing, unmarked, timeout, from_wheel, immediate, self.tree.first()]
-            .into_iter()
-            .fold(None, earlier)
-    }
-
-    #[inline(always)]
-    fn any_waiting(&'static self) -> bool {
-        self.rules.get().prompt && Kind::ALL.into_iter().any(|kind| !self.waiting(kind).is_empty())
-    }
-
-    /// True if no timer is due, as in nearly every iteration. False says nothing.
-    #[inline(always)]
-    pub fn is_quiet(&self) -> bool {
-        self.quiet_at.get() == Some(host().now())
-    }
-
-    /// Sorts a slice of the timers that have come due into their kinds' lists, still armed.
-    #[inline(always)]
-    pub fn sort_due(&'static self) {
-        if !self.is_quiet() {
-            self.sort_slice(host().now());
-        }
-    }
-
-    #[inline(never)]
-    fn sort_slice(&'static self, now: Msec) {
-        if !self.is_tree() && (self.wheel.may_be_due(now) || self.wheel.cursor() != now) {
-            self.note_time();
-            let connections = self.rules.get().connections;
-            for node in (0..SORT_SLICE).map_while(|_| self.wheel.first_due(now)) {
-                node.link().unlink();
-                self.waiting(Kind::of(node.event(), connections)).push_back(node.link());
-                self.wheel.forget_wake();
-            }
-            self.upkeep();
-        }
-        let is_due = self.any_waiting()
-            || self.is_unsorted(now)
-            || self.tree.first().is_some_and(|node| !before(now, node.key()));
-        self.quiet_at.set((!is_due).then_some(now));
-    }
-
-    #[inline(always)]
-    fn is_unsorted(&self, time: Msec) -> bool {
-        self.wheel.may_be_due(time) && !self.is_tree()
-    }
-
-    /// One bounded step of the store's own work.
-    #[inline(always)]
-    pub fn upkeep(&'static self) {
+    /// Moves the wheels on to a time up to which all timers have fired, and does a step of upkeep.
+    #[inline]
+    pub fn upkeep(&'static self, timeouts_fired: Msec, ticks_fired: Msec) {
         if !self.is_tree() {
-            self.wheel.upkeep();
+            self.stand_ins.advance(timeouts_fired);
+            self.timeouts.advance(timeouts_fired);
+            self.ticks.advance(ticks_fired);
+            self.recover_from_damage();
         }
-        self.is_sound(None);
     }
 
-    /// Whether a timer of this kind is known to be due at `time`.
-    #[inline(always)]
-    pub fn has_due(&'static self, kind: Kind, time: Msec) -> bool {
-        !self.is_quiet() && self.first_due(kind, time).is_some()
-    }
-
-    /// Like [`Timers::has_due`], but also true if one could be among those not yet sorted.
-    #[inline(always)]
-    pub fn may_have_due(&'static self, kind: Kind, time: Msec) -> bool {
-        !self.is_quiet() && (self.is_unsorted(time) || self.has_due(kind, time))
-    }
-
-    /// Takes the earliest timer of this kind that is due at `time`.
-    pub fn take_due(&'static self, kind: Kind, time: Msec) -> Option<Due> {
-        loop {
-            let first = self.first_due(kind, time);
-            if self.is_sound(first) {
-                return first.map(|node| self.take(node));
+    /// nginx's `ngx_event_find_timer`.
+    #[inline]
+    pub fn find(&'static self) -> Msec {
+        let now = host().now();
+        let wait =
+            |time: Option<Msec>| time.map_or(INFINITE, |time| later(time, now).wrapping_sub(now));
+        match self.form.get() {
+            Form::Uninitialised => return INFINITE,
+            Form::Tree => return wait(self.next_wake_in_tree()),
+            Form::Wheel => {}
+        }
+        let waiting = Lines::ALL.map(|line| wait(self.lines.first(line).map(Node::key)));
+        let listed = [self.timeouts.next_wake(), self.ticks.next_wake()]
+            .map(|wake| wait(wake.map(|wake| wake.0)));
+        let soonest = waiting.into_iter().chain(listed).fold(INFINITE, Msec::min);
+        if self.recover_from_damage() {
+            return 0;
+        }
+        // A stale stand-in must not wake the worker, so those in the way are put right now.
+        for _ in 0..UPKEEP_STEP {
+            let wake = self.stand_ins.next_wake().filter(|wake| wait(Some(wake.0)) < soonest);
+            let Some((time, stand_in)) = wake else { return soonest };
+            if self.refile_if_stale(stand_in).is_some() {
+                return wait(Some(time));
             }
         }
+        0
     }
 
-    #[inline(never)]
-    fn first_due(&'static self, kind: Kind, time: Msec) -> Option<Node> {
-        let listed = list::front(self.waiting(kind)).filter(|node| !before(time, node.key()));
-        if self.tree.first().is_none_or(|node| before(time, node.key())) {
-            return listed;
+    /// Returns the stand-in's event if it is filed where it belongs. Otherwise files it there, or
+    /// drops it.
+    #[inline]
+    fn refile_if_stale(&self, stand_in: StandIn) -> Option<Event> {
+        let stand_ins = &self.stand_ins.lists;
+        let event = stand_ins.event(stand_in);
+        let (node, filed) = (event.timer(), stand_ins.time_of(stand_in));
+        if Note::of(node).kind == Kind::StandIn && node.key() != 0 {
+            let due = note::due(node);
+            // One that is too far off to be filed at its deadline moves only when it comes due.
+            let is_too_far =
+                due.wrapping_sub(host().now()) > MAX_USUAL_DELAY && before(host().now(), filed);
+            if !before(filed, due) || is_too_far {
+                return Some(event);
+            }
+            stand_ins.remove(stand_in);
+            self.file_stand_in(event, due);
+        } else {
+            stand_ins.remove(stand_in);
+            if Note::of(node).kind == Kind::StandIn {
+                note::part_from_stand_in(node);
+            }
         }
-        earlier(listed, self.tree.first_due(kind, time, self.rules.get().connections))
+        None
     }
 
-    /// False if a debug build found damage, in a list or in this timer, and rebuilt the store.
-    #[inline(always)]
-    fn is_sound(&'static self, node: Option<Node>) -> bool {
-        !DEBUG || self.check_store(node)
+    #[inline]
+    fn first_tick(&self, limit: Msec) -> Option<Node> {
+        if self.is_tree() {
+            return self.first_in_tree(limit, |node| Note::of(node).kind == Kind::Tick);
+        }
+        self.ticks.first_due(limit)
     }
 
-    #[inline(always)]
-    fn take(&'static self, node: Node) -> Due {
-        let due = Due { event: node.event(), deadline: node.key() };
-        trace_cancel(due.event);
-        self.remove(node);
-        due.event.set_timer_set(false);
-        due.event.set_timedout(true);
-        due
+    #[inline]
+    fn ticks_first_due(&self, limit: Msec) -> Option<Node> {
+        if self.ticks.may_be_due(limit) { self.ticks.first_due(limit) } else { None }
+    }
+
+    fn first_in_tree(&self, limit: Msec, is_wanted: impl Fn(Node) -> bool) -> Option<Node> {
+        // SAFETY: the tree is reset with the store, and only read here.
+        let nodes = unsafe { self.tree.iter() };
+        nodes
+            .take(TREE_LOOKAHEAD)
+            .take_while(|node| !before(limit, node.key()))
+            .find(|&node| is_wanted(node))
+    }
+
+    fn next_wake_in_tree(&'static self) -> Option<Msec> {
+        let mut wake = None;
+        // SAFETY: the tree is reset with the store, and only read here.
+        for node in unsafe { self.tree.iter() }.take(TREE_LOOKAHEAD) {
+            if node.event() == self.tree.placeholder()
+                || wake.is_some_and(|wake| !before(node.key(), wake))
+            {
+                break;
+            }
+            wake = Some(wake.map_or(note::due(node), |wake| earlier(wake, note::due(node))));
+        }
+        wake
+    }
+
+    /// Takes a timer that has just been found in a list or in the tree.
+    #[inline]
+    fn take(&'static self, node: Option<Node>) -> Option<Due> {
+        let node = node.filter(|&node| self.check_before_firing(node))?;
+        node.prefetch_newer();
+        let due = self.begin_expiry(node.event());
+        // SAFETY: every caller has just found it there.
+        unsafe { self.remove(node) };
+        Some(due)
+    }
+
+    #[inline]
+    fn begin_expiry(&self, event: Event) -> Due {
+        let (node, handler) = (event.timer(), event.handler());
+        let note = Note::of(node);
+        trace_cancel(event);
+        event.set_timer_set(false);
+        event.set_timedout(true);
+        self.expiring.set(Some(Expiring { handler, address: event.address(), note }));
+
+        let repeats_at_once = note.kind != Kind::Extended && note.span == 0 && note.repeats != 0;
+        let is_endless = repeats_at_once && note.word % ENDLESS == 0;
+        if is_endless {
+            self.mistakes.report(Mistake::EndlessRearming, handler);
+        }
+        let session = note.word.checked_sub(1).filter(|_| !repeats_at_once);
+        Due {
+            event,
+            deadline: note::due(node),
+            origin: Origin::new(session, note.is_for_datagram),
+            is_endless,
+        }
     }
 }
 
-#[inline(always)]
-fn until(time: Msec) -> Msec {
-    (time.wrapping_sub(host().now()) as isize).max(0) as Msec
-}
-
-/// The earlier of two timers; `a` if their deadlines are equal.
-#[inline(always)]
-fn earlier(a: Option<Node>, b: Option<Node>) -> Option<Node> {
+/// `a` wins a tie.
+#[inline]
+fn earliest(a: Option<Node>, b: Option<Node>) -> Option<Node> {
     match (a, b) {
-        (Some(a), Some(b)) if before(b.key(), a.key()) => Some(b),
+        (Some(first), Some(second)) if before(note::due(second), note::due(first)) => b,
         _ => a.or(b),
-    }
-}
-
-/// Notices a run of expiries that feeds itself, which hangs a stock worker.
-pub struct Runaway {
-    left: Cell<u64>,
-}
-
-impl Runaway {
-    /// Expiries allowed in one run, beyond one for each timer armed at its start.
-    const SLACK: u64 = 10_000;
-
-    pub const fn new() -> Runaway {
-        Runaway { left: Cell::new(Runaway::SLACK) }
-    }
-
-    #[inline(always)]
-    pub fn restart(&self, timers: &Timers) {
-        self.left.set(timers.armed() + Runaway::SLACK);
-    }
-
-    /// Counts an expiry. True, with a line in the log, for the one that shows the run endless.
-    #[inline(always)]
-    pub fn step(&self, event: Event) -> bool {
-        let endless = self.left.replace(self.left.get().wrapping_sub(1)) == 0;
-        if endless {
-            report(Mistake::EndlessRearming, event.handler());
-        }
-        endless
     }
 }

@@ -1,40 +1,57 @@
-//! The timer store.
+//! The timer store: where armed timers wait. Nothing here calls a handler.
 //!
-//! An armed timer is in exactly one place: the [`wheel`], a list of due timers waiting for their
-//! [`Kind`]'s turn, or the [`tree`]. Nothing here calls a handler.
+//! A timer is armed by one of two routes. Code built against our header calls [`Timers::arm`].
+//! Code with stock's inlines compiled in, which is all of an unpatched nginx, sets the key itself
+//! and reaches [`Timers::insert`] through the tree's `insert` function. Either way the timer then
+//! waits in one of these places:
 //!
-//! - [`arming`]: arming and cancelling, by either route.
+//! | Timer | Waits |
+//! |---|---|
+//! | A connection's timeout | In no list. Its *stand-in* is in a wheel; see [`stand_ins`] |
+//! | A tick | In the wheel of ticks |
+//! | One with no delay | In a list that the worker empties after each event |
+//! | Any other | In the wheel of timeouts |
+//! | Any, in *tree form* | In nginx's own tree, for modules that walk it |
+//!
+//! An unpatched nginx cancels timers without telling the store. Its tree code unlinks a listed
+//! timer just as we would, and zeroes the key, which is how a stand-in knows. So the store never
+//! relies on seeing a cancel.
+//!
+//! - [`arming`]: arming and cancelling.
+//! - [`journal`]: how a timer runs its whole delay, though arming seldom reads a clock.
 //! - [`expiry`]: finding and taking what is due.
-//! - [`form`]: starting, and moving between the wheel and the tree.
-//! - [`guard`]: surviving events that were destroyed while armed.
+//! - [`form`]: starting, and the move to tree form.
+//! - [`ledger`] and [`mistakes`]: what modules get wrong.
 
 mod arming;
 mod expiry;
-mod far;
 mod form;
-mod gates;
-mod guard;
-mod kind;
+mod journal;
 mod ledger;
-mod list;
+mod lists;
 mod mistakes;
-mod shadow;
-mod tree;
+mod note;
+mod stand_ins;
 mod wheel;
 
 use std::cell::{Cell, RefCell};
 
-pub use expiry::{Due, Runaway};
-pub use kind::{Kind, MARK_PACING, MARK_TIMEOUT, set_mark};
+pub use arming::{Origin, extend};
+pub use expiry::{Due, Horizons};
+pub use note::{Mark, set_mark};
 
-use crate::nginx::{ConnectionTable, Global, Msec, Pool, Queue, QueueHead};
+use crate::nginx::{ConnectionTable, Pool, Tree};
+use journal::Journal;
+use ledger::Ledger;
+use lists::{Lines, Linked};
+use mistakes::Mistakes;
+use stand_ins::StandIns;
+use wheel::{Wheel, lists_for};
 
-pub static TIMERS: Global<Timers> = Global(Timers::new());
-
-const _: () = assert!(size_of::<Timers>() <= 1280 * 1024, "the store must fit in 1.25 MiB");
-
-/// Apart from the store, which is all zeros so that it takes no room in the file.
-static LEDGER: Global<RefCell<ledger::Ledger>> = Global(RefCell::new(ledger::Ledger::new()));
+/// The near level of the timeouts' wheels: 131 s, so that nginx's 60 s and 75 s never move.
+const LONG: usize = 1 << 17;
+/// That of the ticks' wheel, most of which are under a second.
+const SHORT: usize = 1 << 12;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
@@ -43,96 +60,121 @@ enum Form {
     Tree,
 }
 
-/// How the loop wants timers armed.
-#[derive(Clone, Copy)]
-pub struct Rules {
-    pub connections: ConnectionTable,
-    /// Whether timers are sorted by kind, and timeouts escape the lazy rule.
-    pub prompt: bool,
-    /// Whether timeouts may count from a fresher clock than nginx's.
-    pub fresh_clock: bool,
-}
-
+/// What arming and cancelling read comes first, to share cache lines.
 #[repr(C)]
 pub struct Timers {
-    /// Passes an event that cannot be a connection's, while the store is plain.
-    ordinary: gates::AddressGate,
-    /// Passes a timer that is in a list and was not due at the last look. No timer in the wheel
-    /// form's tree is that late.
-    undue: gates::KeyGate,
-    /// The longest delay that needs no thought: 0 unless the store is plain, which is in wheel
-    /// form and outside any pool's teardown.
-    plain_delays: Cell<Msec>,
-    /// Timers armed and timers gone. Two counters keep arming and cancelling independent.
-    added: Cell<u64>,
-    removed: Cell<u64>,
-    /// A time at which no timer is due, if one is known.
-    quiet_at: Cell<Option<Msec>>,
-    form: Cell<Form>,
-    /// Whether a second `init` left timers that look armed. Only the tree can tell those apart.
-    has_orphans: Cell<bool>,
-    rules: Cell<Rules>,
-    /// Timeouts that were due, and were then cancelled or re-armed.
-    met: Cell<u64>,
+    /// The connections whose timeouts have stand-ins: none in tree form, or in stock's order.
+    with_stand_ins: Cell<ConnectionTable>,
+    /// What `left` is in a listed timer; or 1, which no `left` is, while each cancel needs care.
+    listed_left: Cell<usize>,
+    /// While this is not 0, arming a listed timer takes the careful path.
+    careful_armings: Cell<u32>,
+    /// What `careful_armings` is as a handler begins.
+    careful_per_handler: Cell<u32>,
+    /// Whether stock's inline code, with its lazy rule, has armed a connection's timeout.
+    has_lazy_callers: Cell<bool>,
     /// The pool whose cleanup handlers are running.
     dying: Cell<Option<Pool>>,
-    waiting: [QueueHead; Kind::ALL.len()],
-    tree: tree::Tree,
-    wheel: wheel::Wheel,
+    origin: Cell<Origin>,
+    /// The timer whose handler is running.
+    expiring: Cell<Option<arming::Expiring>>,
+    counts: Counts,
+    journal: Journal,
+
+    form: Cell<Form>,
+    /// All of the worker's connections; none in stock's order, where their timers are like any.
+    connections: Cell<ConnectionTable>,
+    /// Whether prompt scheduling is calling the handlers, so that the true clock may be read.
+    is_scheduled: Cell<bool>,
+    /// Whether a second `init` left timers that look armed. Only the tree can tell those apart.
+    has_orphans: Cell<bool>,
+    /// In tree form, whether a timer with no delay waits, and whether one waits for datagrams.
+    has_immediate_in_tree: Cell<bool>,
+    awaits_datagrams_in_tree: Cell<bool>,
+    tree: Tree,
+    lines: Lines,
+    timeouts: Wheel<Linked<{ lists_for(LONG) }>, LONG>,
+    ticks: Wheel<Linked<{ lists_for(SHORT) }>, SHORT>,
+    stand_ins: Wheel<StandIns, LONG>,
+    ledger: RefCell<Option<Ledger>>,
+    mistakes: Mistakes,
+}
+
+/// Separate counters keep arming and cancelling from waiting for each other.
+struct Counts {
+    stand_ins_armed: Cell<u64>,
+    others_armed: Cell<u64>,
+    gone: Cell<u64>,
 }
 
 impl Timers {
-    const fn new() -> Timers {
+    pub const fn new() -> Timers {
         Timers {
-            plain_delays: Cell::new(0),
-            added: Cell::new(0),
-            ordinary: gates::AddressGate::new(),
-            undue: gates::KeyGate::new(),
-            quiet_at: Cell::new(None),
-            has_orphans: Cell::new(false),
-            form: Cell::new(Form::Uninitialised),
-            removed: Cell::new(0),
-            rules: Cell::new(Rules::STOCK),
-            met: Cell::new(0),
+            with_stand_ins: Cell::new(ConnectionTable::EMPTY),
+            listed_left: Cell::new(1),
+            careful_armings: Cell::new(u32::MAX),
+            careful_per_handler: Cell::new(u32::MAX),
+            has_lazy_callers: Cell::new(false),
             dying: Cell::new(None),
-            waiting: [const { QueueHead::new() }; Kind::ALL.len()],
-            tree: tree::Tree::new(),
-            wheel: wheel::Wheel::new(),
+            origin: Cell::new(Origin::NOBODY),
+            expiring: Cell::new(None),
+            counts: Counts {
+                stand_ins_armed: Cell::new(0),
+                others_armed: Cell::new(0),
+                gone: Cell::new(0),
+            },
+            journal: Journal::new(),
+            form: Cell::new(Form::Uninitialised),
+            connections: Cell::new(ConnectionTable::EMPTY),
+            is_scheduled: Cell::new(false),
+            has_orphans: Cell::new(false),
+            has_immediate_in_tree: Cell::new(false),
+            awaits_datagrams_in_tree: Cell::new(false),
+            tree: Tree::new(),
+            lines: Lines::new(),
+            timeouts: Wheel::new(Linked::new()),
+            ticks: Wheel::new(Linked::new()),
+            stand_ins: Wheel::new(StandIns::new()),
+            ledger: RefCell::new(None),
+            mistakes: Mistakes::new(),
         }
     }
 
-    #[inline(always)]
+    /// How many timers are armed. Only a patched nginx tells the store of every cancel.
+    #[inline]
     pub fn armed(&self) -> u64 {
-        self.added.get() - self.removed.get()
+        let counts = &self.counts;
+        (counts.stand_ins_armed.get() + counts.others_armed.get()).saturating_sub(counts.gone.get())
     }
 
-    /// How many due timeouts were met by their answer since the last call.
-    #[inline(always)]
-    pub fn take_met(&self) -> u64 {
-        self.met.take()
+    /// How many timers have ever been armed, other than connections' timeouts.
+    #[inline]
+    pub fn others_armed(&self) -> u64 {
+        self.counts.others_armed.get()
     }
 
+    #[inline]
+    pub fn has_lazy_callers(&self) -> bool {
+        self.has_lazy_callers.get()
+    }
+
+    #[inline]
     pub fn is_tree(&self) -> bool {
         self.form.get() == Form::Tree
     }
 
-    /// Every array of list heads, for a debugger.
-    pub const fn heads(&'static self) -> [&'static [QueueHead]; 3] {
-        [&self.waiting, &self.wheel.far.lists, &self.wheel.near.0]
+    #[inline]
+    pub fn tree(&self) -> &Tree {
+        &self.tree
     }
 
-    #[inline(always)]
-    fn waiting(&'static self, kind: Kind) -> Queue {
-        self.waiting[kind as usize].queue()
+    /// The address of each set of lists, for a debugger.
+    pub const fn lists(&self) -> [*const (); 3] {
+        [self.lines.address(), self.ticks.lists.address(), self.timeouts.lists.address()]
     }
 }
 
-impl Rules {
-    const STOCK: Rules =
-        Rules { connections: ConnectionTable::EMPTY, prompt: false, fresh_clock: false };
-}
-
-#[inline(always)]
+#[inline]
 fn increment(counter: &Cell<u64>) {
     counter.set(counter.get() + 1);
 }

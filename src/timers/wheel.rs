@@ -1,351 +1,346 @@
-//! The timing wheel. It takes time as an argument, and knows only the nodes that it links.
+//! A timing wheel, over any kind of list.
 //!
-//! The near level is a ring of one-millisecond slots that starts at the cursor. Later timers wait
-//! in the [`Far`] level and move down a slice at a time, long before they are due. Every list
-//! has its own head, so a timer leaves by [`crate::nginx::Link::unlink`] alone, without the
-//! wheel's knowledge. All that the wheel remembers is therefore a bound, tightened on demand:
+//! The *near level* is a ring of `NEAR` one-millisecond slots that starts at the cursor. Later
+//! items wait in the *far level*, a ring of coarse buckets. A bucket holds every item whose time
+//! falls on it, on whichever lap, and has a *floor* that is no later than any of them. Once a
+//! bucket's whole span fits in the near level, its items move down a few at a time, long before
+//! they are due.
 //!
-//! - `cursor <= first <=` every key, and `cursor < far.floor()`;
-//! - a group of slots that holds a timer is marked;
-//! - while `witness` is a list with a timer in it, `wake` is what [`Wheel::wake`] would find.
+//! Items leave their lists without the wheel's knowledge. So all that it remembers is a bound:
+//!
+//! - a list that holds an item is *open*, and an open list may turn out to be empty;
+//! - `cursor <= first`, and `first` is no later than any open slot or any floor.
+//!
+//! Adding to an open list changes neither, which is what makes arming cheap.
+#![forbid(unsafe_code)]
 
 use std::cell::Cell;
 
-use super::far::{self, Far};
-use super::gates::Pair;
-use super::list;
-use crate::nginx::{DEBUG, Msec, Node, Queue, QueueHead, before};
+use crate::nginx::{Msec, before, earlier, later};
 
-/// Slots in the near level: all that 1.25 MiB allows, and room for nginx's 60 s and 75 s defaults.
-pub const NEAR: usize = 79_872;
-/// Slots that share a mark.
-const GROUP: usize = 32;
-/// How long before a far timer is due the wheel asks to be woken: time to move ten million down.
+const BUCKETS: usize = 1024;
+/// How long before a far item is due the wheel asks to be woken: time to move ten million down.
 const LEAD: Msec = 2000;
-/// Timers moved down in one step.
-const SLICE: usize = 256;
-/// Slots whose lists are walked together ahead of expiry, and how far from each end.
-const WARM_SLOTS: usize = 16;
-const WARM_DEPTH: usize = 16;
-/// How far off `first` is put when the wheel is empty. It is well short of an empty far bucket's
-/// floor, so that no key is close after both.
-const NOTHING: Msec = far::NEVER / 2;
+/// Items moved, or dropped, in one step of upkeep. At a cache miss or two each, that is 30 µs.
+pub const UPKEEP_STEP: usize = 128;
+/// Further off than the clock will get, yet near enough to compare with it.
+pub const NEVER: Msec = 1 << 60;
 
-const _: () = assert!(NEAR % GROUP == 0 && NEAR - far::SPAN - LEAD > 75_000);
-
-/// The slot for a position in the first two laps of the ring.
-#[inline(always)]
-fn wrapped(position: usize) -> usize {
-    position.min(position.wrapping_sub(NEAR))
+/// The slots, the buckets, and one list for what is left of a bucket on its way down.
+pub const fn lists_for(near: usize) -> usize {
+    near + BUCKETS + 1
 }
+
+/// Numbered lists. The wheel opens a list before any other use of it.
+pub trait Lists {
+    type Item: Copy;
+
+    /// Makes a list empty, without touching any item that was in it.
+    fn open(&self, list: usize);
+    fn is_empty(&self, list: usize) -> bool;
+    fn push_newest(&self, list: usize, item: Self::Item);
+    fn push_oldest(&self, list: usize, item: Self::Item);
+    fn oldest(&self, list: usize) -> Option<Self::Item>;
+    fn pop_newest(&self, list: usize) -> Option<Self::Item>;
+    /// Moves all items of `from` to `to`, which is empty.
+    fn move_all(&self, from: usize, to: usize);
+    fn time_of(&self, item: Self::Item) -> Msec;
+    /// Starts loading the items of these open lists, which are about to come due.
+    fn warm(&self, lists: impl Iterator<Item = usize>);
+}
+
+/// Slots that are warmed together. Walking one cold list waits for memory at every step, and
+/// walking several at once overlaps those waits.
+pub const WARM_SLOTS: usize = 16;
 
 #[repr(C)]
-pub struct Wheel {
+pub struct Wheel<L, const NEAR: usize> {
     cursor: Cell<Msec>,
-    /// The time of slot 0 on the cursor's lap: at the cursor, or less than `NEAR` before it.
-    lap: Cell<Msec>,
+    pub lists: L,
     first: Cell<Msec>,
-    /// How much of the near level lies from `first` on and, if any does, the slot of `first`.
-    from_first: Pair,
-    wake: Cell<Msec>,
-    witness: Cell<Option<Queue>>,
-    /// Slots before this time have been prefetched.
+    /// The lowest floor.
+    far_floor: Cell<Msec>,
+    /// Slots before this time have been warmed.
     warmed: Cell<Msec>,
-    marks: [Cell<bool>; NEAR / GROUP],
-    pub far: Far,
-    pub near: Slots,
+    open: Bitmap,
+    floors: [Cell<Msec>; BUCKETS + 1],
 }
 
-#[repr(align(64))]
-pub struct Slots(pub [QueueHead; NEAR]);
+impl<L: Lists, const NEAR: usize> Wheel<L, NEAR> {
+    /// The milliseconds that one bucket covers.
+    const SPAN: Msec = NEAR / 4;
+    const MOVING: usize = NEAR + BUCKETS;
 
-impl Wheel {
-    pub const fn new() -> Wheel {
+    pub const fn new(lists: L) -> Self {
+        assert!(
+            NEAR.is_power_of_two() && NEAR - Self::SPAN > LEAD && lists_for(NEAR) <= Bitmap::BITS
+        );
         Wheel {
             cursor: Cell::new(0),
-            lap: Cell::new(0),
-            from_first: Pair::new(),
-            first: Cell::new(0),
-            wake: Cell::new(0),
-            witness: Cell::new(None),
+            lists,
+            first: Cell::new(NEVER),
+            far_floor: Cell::new(NEVER),
             warmed: Cell::new(0),
-            marks: [const { Cell::new(false) }; NEAR / GROUP],
-            near: Slots([const { QueueHead::new() }; NEAR]),
-            far: Far::new(),
+            open: Bitmap::new(),
+            floors: [const { Cell::new(0) }; BUCKETS + 1],
         }
     }
 
-    /// Makes the wheel empty without touching its timers.
-    pub fn reset(&'static self, now: Msec) {
-        self.near.0.iter().for_each(|head| head.queue().reset());
-        self.marks.iter().for_each(|mark| mark.set(false));
-        self.far.reset(now);
-        for time in [&self.cursor, &self.lap, &self.warmed] {
-            time.set(now);
-        }
-        self.set_first(now.wrapping_add(NOTHING));
+    /// Makes the wheel empty without touching its items.
+    pub fn reset(&self, now: Msec) {
+        self.open_lists().for_each(|list| self.open.clear(list));
+        self.cursor.set(now);
+        self.warmed.set(now);
+        self.first.set(now.wrapping_add(NEVER));
+        self.far_floor.set(now.wrapping_add(NEVER));
     }
 
-    /// The earliest key that the wheel accepts.
+    /// The earliest time that the wheel accepts.
     pub fn cursor(&self) -> Msec {
         self.cursor.get()
     }
 
-    /// Adds a timer in the common cases, without a call. Otherwise returns false.
-    #[inline(always)]
-    pub fn try_insert(&'static self, node: Node, key: Msec) -> bool {
-        let past_first = key.wrapping_sub(self.first.get());
-        let (room, first_slot) = self.from_first.get();
-        if past_first < room as usize {
-            let index = wrapped(first_slot as usize + past_first);
-            // SAFETY: `update_room` keeps the slot below `NEAR` and the room no greater, so the
-            // sum is within two laps. This spares arming two bounds checks.
-            unsafe { std::hint::assert_unchecked(index < NEAR) };
-            self.mark(index).push_back(node.link());
-            return true;
+    /// The list for a time, if that is open and needs no other change.
+    #[inline]
+    pub fn ready_list(&self, time: Msec) -> Option<usize> {
+        let ahead = time.wrapping_sub(self.cursor.get());
+        if ahead < NEAR {
+            return Some(time % NEAR).filter(|&slot| self.open.has(slot));
         }
-        // That leaves the caller any key before `first`, and any decades after it.
-        let list = self.far.covering(key).filter(|_| past_first >> 40 == 0);
-        list.map(|list| list.push_back(node.link())).is_some()
+        let bucket = Self::bucket_of(time);
+        (!before(time, self.floors[bucket].get()) && self.open.has(NEAR + bucket))
+            .then_some(NEAR + bucket)
     }
 
-    /// Adds a timer whose key is not before the cursor.
-    #[inline(always)]
-    pub fn insert(&'static self, node: Node, key: Msec) {
-        if before(key, self.first.get()) {
-            self.set_first(key);
-        }
-        self.forget_wake();
-        self.list_for(key).push_back(node.link());
+    /// Adds an item whose time is not before the cursor.
+    pub fn insert(&self, item: L::Item, time: Msec) {
+        self.lists.push_newest(self.list_for(time), item);
     }
 
-    /// False if no timer is due at `now`; true if one may be.
-    #[inline(always)]
+    /// False if no item is due at `now`; true if one may be.
+    #[inline]
     pub fn may_be_due(&self, now: Msec) -> bool {
         !before(now, self.first.get())
     }
 
-    /// The earliest timer, if it is due at `now`. Moves the cursor to it, or else to `now`.
-    #[inline(always)]
-    pub fn first_due(&'static self, now: Msec) -> Option<Node> {
-        if before(now, self.cursor.get()) {
-            return None;
-        }
-        let node = list::front(self.slot(0)).or_else(|| self.advance(now))?;
-        Node::from_link(node.link().next()).event().prefetch();
-        Some(node)
-    }
-
-    /// The remembered answer to [`Wheel::wake`], if it still holds.
-    #[inline(always)]
-    pub fn known_wake(&self) -> Option<Msec> {
-        self.witness.get().filter(|list| !list.is_empty()).map(|_| self.wake.get())
-    }
-
-    #[inline(always)]
-    pub fn forget_wake(&self) {
-        self.witness.set(None);
-    }
-
-    /// When the wheel next needs attention: the earliest deadline, or `LEAD` before a far one.
-    pub fn wake(&'static self) -> Option<Msec> {
-        let far = self.far.lowest().map(|list| (self.far.floor().wrapping_sub(LEAD), list));
-        let near = self.tighten_first().map(|slot| (self.first.get(), slot));
-        let (wake, witness) = match (near, far) {
-            (Some(near), Some(far)) if before(far.0, near.0) => far,
-            _ => near.or(far)?,
-        };
-        self.wake.set(wake);
-        self.witness.set(Some(witness));
-        Some(wake)
-    }
-
-    /// Moves one slice of far timers down, if any now fit in the near level.
-    #[inline(always)]
-    pub fn upkeep(&'static self) {
-        if self.far.is_ripe(self.near_limit()) {
-            self.move_down();
-        }
-    }
-
-    /// Every list, such that timers with equal deadlines come in arming order.
-    pub fn lists(&'static self) -> impl Iterator<Item = Queue> {
-        self.far.in_order().chain((0..NEAR).map(|distance| self.slot(distance)))
-    }
-
-    /// Moves the cursor on from its empty slot. A busy worker's clock moves a slot at a time.
-    #[inline(always)]
-    fn advance(&'static self, now: Msec) -> Option<Node> {
-        let next = self.cursor.get().wrapping_add(1);
-        if self.first.get() == self.cursor.get() {
-            self.set_first(next);
-        }
-        if now == self.cursor.get() {
-            return None;
-        }
-        if now != next || !before(now, self.far.floor()) {
-            return self.leap(now);
-        }
-        self.step_to(now);
-        self.warm();
-        list::front(self.slot(0))
-    }
-
-    #[inline(never)]
-    fn leap(&'static self, now: Msec) -> Option<Node> {
-        while self.may_be_due(now) {
-            let slot = self.tighten_first();
-            let first = self.first.get();
-            if before(now, first) {
+    /// The earliest item, if it is due at `limit`. Moves the cursor to it, or else to `limit`.
+    #[inline]
+    pub fn first_due(&self, limit: Msec) -> Option<L::Item> {
+        while self.may_be_due(limit) {
+            let slot = self.earliest_slot();
+            if !self.may_be_due(limit) {
                 break;
             }
-            if let Some(slot) = slot {
-                self.step_to(first);
-                self.warm();
-                return list::front(slot);
+            self.cursor.set(self.first.get());
+            match slot {
+                Some(slot) => {
+                    self.warm();
+                    return self.lists.oldest(slot);
+                }
+                // The clock has overtaken the upkeep, so far items must come down now.
+                None => self.move_down(),
             }
-            // The clock has overtaken the upkeep, so far timers must come down now.
-            self.step_to(first.wrapping_sub(1));
+        }
+        if before(self.cursor.get(), limit) {
+            self.cursor.set(limit);
+        }
+        None
+    }
+
+    /// When the wheel next needs attention, and an item that it needs it for. That is the earliest
+    /// item's time, or `LEAD` before a far one's.
+    #[inline]
+    pub fn next_wake(&self) -> Option<(Msec, L::Item)> {
+        if self.first.get().wrapping_sub(self.cursor.get()) > NEVER / 2 {
+            return None;
+        }
+        let far_wake = || self.far_floor.get().wrapping_sub(LEAD);
+        let mut slot = self.earliest_slot();
+        if slot.is_none() || before(far_wake(), self.first.get()) {
+            let bucket = self.lowest_bucket();
+            slot = self.earliest_slot();
+            if slot.is_none() || before(far_wake(), self.first.get()) {
+                return Some((far_wake(), self.lists.oldest(bucket?)?));
+            }
+        }
+        Some((self.first.get(), self.lists.oldest(slot?)?))
+    }
+
+    /// Moves the cursor towards `time`, and a few far items down if any now fit in the near level.
+    #[inline]
+    pub fn advance(&self, time: Msec) {
+        self.cursor.set(later(self.cursor.get(), earlier(time, self.first.get())));
+        if self.can_move_down() {
             self.move_down();
         }
-        self.step_to(now);
+    }
+
+    /// Every open list, such that items with equal times come in the order of their adding.
+    pub fn open_lists(&self) -> impl Iterator<Item = usize> {
+        let moving = self.open.within(Self::MOVING, Self::MOVING + 1);
+        moving.chain(self.open.within(NEAR, Self::MOVING)).chain(self.open.within(0, NEAR))
+    }
+
+    fn bucket_of(time: Msec) -> usize {
+        time / Self::SPAN % BUCKETS
+    }
+
+    fn list_for(&self, time: Msec) -> usize {
+        self.first.set(earlier(self.first.get(), time));
+        if time.wrapping_sub(self.cursor.get()) < NEAR {
+            self.open_list(time % NEAR);
+            return time % NEAR;
+        }
+        let bucket = Self::bucket_of(time);
+        let floor = &self.floors[bucket];
+        floor.set(if self.open_list(NEAR + bucket) { time } else { earlier(floor.get(), time) });
+        self.far_floor.set(earlier(self.far_floor.get(), time));
+        NEAR + bucket
+    }
+
+    /// Returns whether it was closed.
+    fn open_list(&self, list: usize) -> bool {
+        let was_closed = !self.open.has(list);
+        if was_closed {
+            self.open.set(list);
+            self.lists.open(list);
+        }
+        was_closed
+    }
+
+    /// Raises `first` to the earliest slot that holds an item and returns that, unless the far
+    /// level's floor comes no later.
+    #[inline]
+    fn earliest_slot(&self) -> Option<usize> {
+        let (cursor, far_floor) = (self.cursor.get(), self.far_floor.get());
+        let end = far_floor.wrapping_sub(cursor).min(NEAR);
+        let mut ahead = self.first.get().wrapping_sub(cursor);
+        while ahead < end {
+            let from = cursor.wrapping_add(ahead) % NEAR;
+            let to = (from + end - ahead).min(NEAR);
+            let found = self.open.next(from, to);
+            ahead += found.unwrap_or(to) - from;
+            if let Some(slot) = found {
+                if !self.lists.is_empty(slot) {
+                    self.first.set(cursor.wrapping_add(ahead));
+                    return found;
+                }
+                self.open.clear(slot);
+            }
+        }
+        self.first.set(far_floor);
         None
     }
 
-    /// Raises `first` to the earliest near timer and returns its slot, unless the far level's
-    /// floor comes no later.
-    fn tighten_first(&'static self) -> Option<Queue> {
-        let cursor = self.cursor.get();
-        let to_far = self.far.floor().wrapping_sub(cursor).min(NOTHING);
-        let found = self.scan(self.first.get().wrapping_sub(cursor), to_far.min(NEAR));
-        self.set_first(cursor.wrapping_add(found.unwrap_or(to_far)));
-        found.map(|distance| self.slot(distance))
+    /// Closes the far lists that are empty, and returns the one with the lowest floor.
+    fn lowest_bucket(&self) -> Option<usize> {
+        let likely = NEAR + Self::bucket_of(self.far_floor.get());
+        let has_the_floor =
+            self.open.has(likely) && self.floors[likely - NEAR].get() == self.far_floor.get();
+        if has_the_floor && !self.open.has(Self::MOVING) && !self.lists.is_empty(likely) {
+            return Some(likely);
+        }
+        let (mut floor, mut lowest) = (self.cursor.get().wrapping_add(NEVER), None);
+        for list in self.open.within(NEAR, Self::MOVING + 1) {
+            if self.lists.is_empty(list) {
+                self.open.clear(list);
+            } else if !before(floor, self.floors[list - NEAR].get()) {
+                (floor, lowest) = (self.floors[list - NEAR].get(), Some(list));
+            }
+        }
+        self.far_floor.set(floor);
+        lowest
     }
 
-    /// The distance, in `from..end`, of the first slot that holds a timer.
-    fn scan(&'static self, mut from: usize, end: usize) -> Option<usize> {
-        while from < end {
-            let index = self.index_of(self.cursor.get().wrapping_add(from));
-            let (group, offset) = (index / GROUP, index % GROUP);
-            if !self.marks[group].get() {
-                from += self.unmarked_from(group) * GROUP - offset;
+    #[inline]
+    fn can_move_down(&self) -> bool {
+        before(self.far_floor.get() | (Self::SPAN - 1), self.cursor.get().wrapping_add(NEAR))
+    }
+
+    /// The newest goes first, to the old end of its next list. That keeps the order of adding,
+    /// since whatever went straight to that list was added later still.
+    #[inline(never)]
+    fn move_down(&self) {
+        for _ in 0..UPKEEP_STEP {
+            let is_moving = self.open.has(Self::MOVING);
+            if let Some(item) = is_moving.then(|| self.lists.pop_newest(Self::MOVING)).flatten() {
+                self.lists.push_oldest(self.list_for(self.lists.time_of(item)), item);
                 continue;
             }
-            let slots = &self.near.0[index..index + (GROUP - offset).min(end - from)];
-            if let Some(found) = slots.iter().position(|head| !head.queue().is_empty()) {
-                return Some(from + found);
+            let Some(bucket) = self.lowest_bucket().filter(|_| self.can_move_down()) else {
+                return;
+            };
+            self.open_list(Self::MOVING);
+            self.lists.move_all(bucket, Self::MOVING);
+            self.floors[BUCKETS].set(self.far_floor.get());
+            self.open.clear(bucket);
+        }
+    }
+
+    #[inline]
+    fn warm(&self) {
+        let cursor = self.cursor.get();
+        if !before(cursor, self.warmed.get()) {
+            self.warmed.set(cursor.wrapping_add(WARM_SLOTS));
+            let from = cursor % NEAR;
+            self.lists.warm(self.open.within(from, (from + WARM_SLOTS).min(NEAR)));
+        }
+    }
+}
+
+/// One bit for each list, under a summary with one bit for each word that is not zero.
+struct Bitmap {
+    summary: [Cell<u64>; Bitmap::BITS / 64 / 64],
+    words: [Cell<u64>; Bitmap::BITS / 64],
+}
+
+impl Bitmap {
+    const BITS: usize = 33 * 64 * 64;
+
+    const fn new() -> Bitmap {
+        Bitmap {
+            summary: [const { Cell::new(0) }; Bitmap::BITS / 64 / 64],
+            words: [const { Cell::new(0) }; Bitmap::BITS / 64],
+        }
+    }
+
+    #[inline]
+    fn has(&self, bit: usize) -> bool {
+        self.words[bit / 64].get() >> (bit % 64) & 1 != 0
+    }
+
+    fn set(&self, bit: usize) {
+        for (cells, bit) in [(&self.words[..], bit), (&self.summary[..], bit / 64)] {
+            cells[bit / 64].set(cells[bit / 64].get() | 1 << (bit % 64));
+        }
+    }
+
+    fn clear(&self, bit: usize) {
+        let (word, summary) = (&self.words[bit / 64], &self.summary[bit / 64 / 64]);
+        word.set(word.get() & !(1 << (bit % 64)));
+        if word.get() == 0 {
+            summary.set(summary.get() & !(1 << (bit / 64 % 64)));
+        }
+    }
+
+    /// The first bit that is set in `from..end`.
+    #[inline]
+    fn next(&self, mut from: usize, end: usize) -> Option<usize> {
+        while from < end {
+            let rest = self.words[from / 64].get() >> (from % 64);
+            if rest != 0 {
+                return Some(from + rest.trailing_zeros() as usize).filter(|&bit| bit < end);
             }
-            if slots.len() == GROUP {
-                self.marks[group].set(false);
-            }
-            from += slots.len();
+            let word = from / 64 + 1;
+            let later_words = self.summary[word / 64].get() >> (word % 64);
+            from = 64 * (word + (later_words.trailing_zeros() as usize).min(64 - word % 64));
         }
         None
     }
 
-    /// How many groups in a row are unmarked, up to the end of the array.
-    fn unmarked_from(&self, group: usize) -> usize {
-        let marks = &self.marks[group..];
-        let any = |chunk: &[Cell<bool>]| chunk.iter().fold(false, |any, mark| any | mark.get());
-        let skipped = 32 * marks.chunks_exact(32).take_while(|chunk| !any(chunk)).count();
-        skipped + marks[skipped..].iter().take_while(|mark| !mark.get()).count()
-    }
-
-    #[inline(never)]
-    fn move_down(&'static self) {
-        self.forget_wake();
-        for _ in 0..SLICE {
-            let Some(node) = self.far.take_ripe(self.near_limit()) else { return };
-            self.list_for(node.key()).push_front(node.link());
-        }
-    }
-
-    /// Walking one cold list waits for memory at every step. Walking the next few slots' lists
-    /// together, from both ends, overlaps those waits and leaves their timers in the cache.
-    #[inline(always)]
-    fn warm(&'static self) {
-        if !DEBUG && !before(self.cursor.get(), self.warmed.get()) {
-            self.warm_next_slots();
-        }
-    }
-
-    #[inline(never)]
-    fn warm_next_slots(&'static self) {
-        self.warmed.set(self.cursor.get().wrapping_add(WARM_SLOTS));
-        let mut ends = [(self.slot(0).head(), self.slot(0).head()); WARM_SLOTS];
-        for (distance, ends) in ends.iter_mut().enumerate() {
-            *ends = (self.slot(distance).head(), self.slot(distance).head());
-        }
-        let mut open = WARM_SLOTS;
-        for _ in 0..WARM_DEPTH {
-            let mut kept = 0;
-            for index in 0..open {
-                let (front, back) = ends[index];
-                let (next, prev) = (front.next(), back.prev());
-                Node::from_link(next).event().prefetch();
-                Node::from_link(prev).event().prefetch();
-                ends[kept] = (next, prev);
-                kept += usize::from((next != back) & (next != prev));
-            }
-            open = kept;
-        }
-    }
-
-    #[inline(always)]
-    fn list_for(&'static self, key: Msec) -> Queue {
-        if key.wrapping_sub(self.cursor.get()) < NEAR {
-            self.mark(self.index_of(key))
-        } else {
-            self.far.cover(key)
-        }
-    }
-
-    /// A slot that is about to receive a timer.
-    #[inline(always)]
-    fn mark(&'static self, index: usize) -> Queue {
-        self.marks[index / GROUP].set(true);
-        self.near.0[index].queue()
-    }
-
-    /// The slot this far after the cursor.
-    #[inline(always)]
-    fn slot(&'static self, distance: usize) -> Queue {
-        self.near.0[self.index_of(self.cursor.get().wrapping_add(distance))].queue()
-    }
-
-    #[inline(always)]
-    fn index_of(&self, time: Msec) -> usize {
-        wrapped(time.wrapping_sub(self.lap.get()))
-    }
-
-    #[inline(always)]
-    fn set_first(&self, time: Msec) {
-        self.first.set(time);
-        self.update_room();
-        self.forget_wake();
-    }
-
-    /// The time is not after `first`.
-    #[inline(always)]
-    fn step_to(&self, time: Msec) {
-        self.cursor.set(time);
-        let position = time.wrapping_sub(self.lap.get());
-        if position >= NEAR {
-            self.lap.set(time.wrapping_sub(position % NEAR));
-        }
-        self.update_room();
-    }
-
-    #[inline(always)]
-    fn update_room(&self) {
-        let room = NEAR.saturating_sub(self.first.get().wrapping_sub(self.cursor.get()));
-        self.from_first.set(room as u32, self.index_of(self.first.get()).min(NEAR - 1) as u32);
-    }
-
-    /// The first time beyond the near level.
-    #[inline(always)]
-    fn near_limit(&self) -> Msec {
-        self.cursor.get().wrapping_add(NEAR)
+    /// The bits that are set in `from..end`. The one just yielded may be cleared.
+    fn within(&self, from: usize, end: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(self.next(from, end), move |&bit| self.next(bit + 1, end))
     }
 }
 
@@ -354,7 +349,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn slots_wrap_at_the_end_of_the_ring() {
-        assert_eq!([0, NEAR - 1, NEAR, 2 * NEAR - 2].map(wrapped), [0, NEAR - 1, 0, NEAR - 2]);
+    fn the_bitmap_finds_bits_across_words_and_summaries() {
+        let (bitmap, bits) = (Bitmap::new(), [0, 63, 64, 4095, 4096, 70_000, 132_096]);
+        bits.iter().for_each(|&bit| bitmap.set(bit));
+        assert_eq!(bitmap.within(0, 132_097).collect::<Vec<_>>(), bits);
+        bitmap.clear(4096);
+        assert_eq!(bitmap.next(4096, 70_000), None);
+        assert_eq!(bitmap.next(4096, 70_001), Some(70_000));
     }
 }

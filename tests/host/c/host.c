@@ -23,7 +23,7 @@ ngx_queue_t          sim_delayed_events;
 ngx_uint_t           sim_always_posts;
 ngx_uint_t           sim_event_flags;
 
-extern ngx_uint_t    nevents;
+static sig_atomic_t  sim_quit_signalled;
 
 int sim_clock_gettime(int clock, struct timespec *time);
 int sim_epoll_wait(struct epoll_event *list, int size, int timeout);
@@ -48,9 +48,25 @@ sim_process_events(ngx_cycle_t *cycle, ngx_msec_t timer, ngx_uint_t flags)
 
 
 static ngx_uint_t
-sim_epoll_events(void)
+sim_is_plain_epoll(void)
 {
-    return sim_always_posts ? 0 : nevents;
+    return !sim_always_posts;
+}
+
+
+/* a simulated worker is alone, so it shares no listener */
+
+static void
+sim_watch_listener(ngx_connection_t *c, ngx_uint_t on)
+{
+    abort();
+}
+
+
+static ngx_int_t
+sim_wake_worker(ngx_int_t process_slot, int pid)
+{
+    abort();
 }
 
 
@@ -59,6 +75,7 @@ static const ngx_evcore_loop_t  sim_loop = {
     .time_update = ngx_time_update,
     .event_timer_alarm = &ngx_event_timer_alarm,
     .quit = &ngx_quit,
+    .quit_signalled = &sim_quit_signalled,
     .exiting = &ngx_exiting,
     .posted_events = &ngx_posted_events,
     .posted_accept_events = &ngx_posted_accept_events,
@@ -72,8 +89,10 @@ static const ngx_evcore_loop_t  sim_loop = {
     .unlock_accept_mutex = sim_unlock,
     .event_flags = &sim_event_flags,
     .process_events = sim_process_events,
-    .epoll_events = sim_epoll_events,
-    .epoll_wait = sim_epoll_wait
+    .is_plain_epoll = sim_is_plain_epoll,
+    .epoll_wait = sim_epoll_wait,
+    .watch_listener = sim_watch_listener,
+    .wake_worker = sim_wake_worker
 };
 
 
@@ -90,6 +109,13 @@ sim_host(void)
     ngx_event_actions.process_events = sim_process_events;
 
     return &d.host;
+}
+
+
+void
+sim_load_as_module(void)
+{
+    ngx_process_events = ngx_evcore_process_events;
 }
 
 

@@ -1,24 +1,16 @@
 
 /*
- * A module built against stock headers: nginx's inlines, with their rbtree
- * calls routed as the patch routes them.
+ * A module built against stock headers: nginx's inlines, with a cancel
+ * routed as the patch routes it.
  */
 
 
-#define ngx_rbtree_insert  routed_insert
 #define ngx_rbtree_delete  routed_delete
 
 #include <ngx_config.h>
 #include <ngx_core.h>
 #include <ngx_event.h>
 #include <ngx_evcore.h>
-
-
-void
-routed_insert(ngx_rbtree_t *tree, ngx_rbtree_node_t *node)
-{
-    ngx_evcore_insert_timer(node);
-}
 
 
 void

@@ -22,6 +22,7 @@ unsafe extern "C" {
     pub static mut nevents: usize;
 
     pub fn sim_host() -> *mut ngx_evcore_host_t;
+    pub fn sim_load_as_module();
     pub fn prebuilt_add_timer(ev: *mut ngx_event_t, timer: usize);
     pub fn prebuilt_del_timer(ev: *mut ngx_event_t);
 

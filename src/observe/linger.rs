@@ -3,47 +3,48 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
-use super::clock::{self, MS, SECOND};
-use super::nginx;
+use super::{MS, SECOND};
 use crate::nginx::log::{NOTICE, WARN, log};
 use crate::nginx::symbols::Handler;
-use crate::nginx::{Global, Msec, host};
-use crate::timers::TIMERS;
+use crate::nginx::{Event, Msec, host};
 
 /// Handlers named in one line, which nginx cuts at 2 KiB.
 const NAMED: usize = 8;
 
 /// When shutdown began, and how long after that the next line is due.
-static LINGER: Global<Cell<Option<(u64, u64)>>> = Global(Cell::new(None));
+pub struct Linger(Cell<Option<(u64, u64)>>);
 
-pub fn start() {
-    LINGER.set(None);
-}
-
-/// Shortens the poll's timeout to the next line, which comes after 1 s, 10 s, 100 s, 1,000 s and
-/// then hourly.
-#[inline(always)]
-pub fn limit(timeout: Msec) -> Msec {
-    if nginx().exiting() == 0 { timeout } else { timeout.min(until_next_line()) }
-}
-
-#[cold]
-fn until_next_line() -> Msec {
-    let (began, mut next) = LINGER.get().unwrap_or((clock::last(), SECOND));
-    let lingered = clock::last() - began;
-    if lingered >= next {
-        report(if next == SECOND { NOTICE } else { WARN }, lingered / SECOND);
-        next = (10 * next).min(lingered + 3600 * SECOND).max(lingered + SECOND);
+impl Linger {
+    pub const fn new() -> Linger {
+        Linger(Cell::new(None))
     }
-    LINGER.set(Some((began, next)));
-    super::publish_modes();
-    (next - lingered).div_ceil(MS) as Msec
+
+    pub fn start(&self) {
+        self.0.set(None);
+    }
+
+    /// Writes the line if it is due, and returns the time to the next. They come after 1 s, 10 s,
+    /// 100 s, 1,000 s and then hourly.
+    pub fn until_next_line<Armed: Iterator<Item = Event>>(
+        &self,
+        now: u64,
+        armed: impl FnOnce() -> Armed,
+    ) -> Msec {
+        let (began, mut next) = self.0.get().unwrap_or((now, SECOND));
+        let lingered = now - began;
+        if lingered >= next {
+            report(if next == SECOND { NOTICE } else { WARN }, lingered / SECOND, armed());
+            next = (10 * next).min(lingered + 3600 * SECOND).max(lingered + SECOND);
+        }
+        self.0.set(Some((began, next)));
+        (next - lingered).div_ceil(MS) as Msec
+    }
 }
 
-fn report(level: u32, seconds: u64) {
+fn report(level: u32, seconds: u64, armed: impl Iterator<Item = Event>) {
     let now = host().now();
     let mut by_handler = BTreeMap::<usize, (u64, isize)>::new();
-    for event in TIMERS.events().filter(|event| !event.cancelable()) {
+    for event in armed.filter(|event| !event.cancelable()) {
         let (count, latest) = by_handler.entry(event.handler()).or_default();
         *count += 1;
         *latest = (event.timer().key().wrapping_sub(now) as isize).max(*latest);

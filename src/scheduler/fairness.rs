@@ -1,0 +1,207 @@
+//! Who is light.
+//!
+//! A client is judged by what its *exchanges* have cost: a request, with whatever upstream replies
+//! and timers followed from it. It is light if it is **cheap**, at under half of what those who
+//! wait in the heavy lane cost on average; or if it is **rare**, having stayed away for far longer
+//! than its fair share of the worker would have made it wait. Clients that are all alike are
+//! neither, or all both, and so keep the kernel's order.
+//!
+//! A new connection has no history. It is judged with the other *newcomers* of its listener and
+//! first handler, by what those have lately cost. That sorts out a storm of TLS handshakes with no
+//! knowledge of TLS.
+
+use std::collections::HashMap;
+
+use bytemuck::Zeroable;
+use rustc_hash::FxBuildHasher;
+
+use super::{Lane, MS, US};
+
+/// A connection's first events, which include any handshake, say little about its later ones.
+const FIRST_EVENTS: u8 = 4;
+/// Newcomers are light, whatever they cost, while less than this much of their kind is waiting.
+const FEW_NEWCOMERS: u64 = MS;
+/// A client is rare if it uses under one in this many parts of its fair share.
+const RARE: u64 = 4;
+/// One exchange counts as no more than this many times the usual, for the worker may have lost
+/// its CPU in the middle of it.
+const OUTLIER: u64 = 4;
+/// After this much silence an upstream's input begins a new exchange, as a pushed message does.
+const PAUSE: u64 = 10 * MS;
+
+/// Those who wait in the heavy and bulk lanes.
+#[derive(Clone, Copy)]
+pub struct Crowd {
+    len: u64,
+    cost: u64,
+}
+
+impl Crowd {
+    pub const NONE: Crowd = Crowd { len: 0, cost: 0 };
+
+    /// The lane for work that is judged by its cost alone.
+    #[inline]
+    pub fn judge(self, cost: u64) -> Verdict {
+        Verdict::new(if self.finds_cheap(cost) { Lane::Light } else { Lane::Heavy }, cost)
+    }
+
+    #[inline]
+    fn finds_cheap(self, cost: u64) -> bool {
+        2 * cost * self.len < self.cost
+    }
+
+    #[inline]
+    pub(super) fn join(&mut self, verdict: Verdict) {
+        *self = Crowd { len: self.len + 1, cost: self.cost + u64::from(verdict.cost) };
+    }
+
+    #[inline]
+    pub(super) fn leave(&mut self, verdict: Verdict) {
+        *self = Crowd { len: self.len - 1, cost: self.cost - u64::from(verdict.cost) };
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Verdict {
+    pub lane: Lane,
+    /// What the work is expected to cost.
+    cost: u32,
+    /// One more than the index of the newcomers that it was judged with, or 0.
+    kind: u32,
+}
+
+impl Verdict {
+    #[inline]
+    pub fn new(lane: Lane, cost: u64) -> Verdict {
+        Verdict { lane, cost: clamp(cost), kind: 0 }
+    }
+}
+
+/// What is known of one client. Zeroed, it is that of a new connection.
+#[derive(Clone, Copy, Zeroable)]
+pub struct Client {
+    /// When a handler last ran for it.
+    last_served: u64,
+    /// What its exchanges usually cost, and what the current one has so far.
+    usual: u32,
+    spent: u32,
+    /// As in [`Verdict`], while it is judged as a newcomer.
+    kind: u32,
+    exchanges: u8,
+    is_rare: bool,
+}
+
+impl Client {
+    #[inline]
+    pub fn charge(&mut self, cost: u64, now: u64) {
+        self.spent = self.spent.saturating_add(clamp(cost));
+        self.last_served = now;
+    }
+
+    /// For a connection that has had no event of its own yet. `key` names its kind of newcomer.
+    pub fn arrive(&mut self, key: (usize, usize), newcomers: &mut Newcomers) {
+        self.kind = newcomers.kind_of(key);
+    }
+
+    /// Judges input from the client itself, or from an upstream that works for it.
+    #[inline]
+    pub fn judge(
+        &mut self,
+        is_own: bool,
+        crowd: Crowd,
+        newcomers: &mut Newcomers,
+        now: u64,
+    ) -> Verdict {
+        let away = now.saturating_sub(self.last_served);
+        if is_own || away > PAUSE {
+            self.begin_exchange();
+        }
+        if is_own {
+            self.is_rare = crowd.len != 0 && away >= RARE * crowd.len * u64::from(self.usual);
+        }
+        if self.exchanges > FIRST_EVENTS {
+            self.kind = 0;
+        }
+        if self.kind != 0 && is_own {
+            let verdict = newcomers.judge(self.kind, crowd);
+            // One that had to wait with the crowd goes on by its own history.
+            self.kind = if verdict.lane == Lane::Light { self.kind } else { 0 };
+            return verdict;
+        }
+        self.verdict(crowd)
+    }
+
+    /// Judges more work for the current exchange.
+    #[inline]
+    pub fn verdict(&self, crowd: Crowd) -> Verdict {
+        let (usual, spent) = (u64::from(self.usual), u64::from(self.spent));
+        // A newcomer's exchange is light to its end, unless that is long in coming.
+        let is_light = self.kind != 0 && spent <= FEW_NEWCOMERS
+            || self.is_rare && spent <= OUTLIER * usual
+            || crowd.finds_cheap(usual.max(spent));
+        Verdict::new(if is_light { Lane::Light } else { Lane::Heavy }, usual.max(spent))
+    }
+
+    /// The usual cost falls quickly and rises slowly.
+    #[inline]
+    fn begin_exchange(&mut self) {
+        let (usual, spent) = (u64::from(self.usual), u64::from(std::mem::take(&mut self.spent)));
+        self.usual = clamp(match spent {
+            0 => usual,
+            _ if self.exchanges <= FIRST_EVENTS => spent,
+            _ if spent < usual => (usual + spent) / 2,
+            _ => (3 * usual + spent.min(OUTLIER * usual + US)) / 4,
+        });
+        self.exchanges = self.exchanges.saturating_add(1);
+    }
+}
+
+/// New connections, by listener and first handler.
+pub struct Newcomers {
+    by_key: HashMap<(usize, usize), u32, FxBuildHasher>,
+    kinds: Vec<Kind>,
+}
+
+struct Kind {
+    /// What one event of theirs has lately cost, once one has run.
+    cost: Option<u64>,
+    waiting: u64,
+}
+
+impl Newcomers {
+    pub const fn new() -> Newcomers {
+        Newcomers { by_key: HashMap::with_hasher(FxBuildHasher), kinds: Vec::new() }
+    }
+
+    fn kind_of(&mut self, key: (usize, usize)) -> u32 {
+        *self.by_key.entry(key).or_insert_with(|| {
+            self.kinds.push(Kind { cost: None, waiting: 0 });
+            self.kinds.len() as u32
+        })
+    }
+
+    fn judge(&mut self, number: u32, crowd: Crowd) -> Verdict {
+        let kind = &mut self.kinds[number as usize - 1];
+        let cost = kind.cost.unwrap_or(FEW_NEWCOMERS);
+        let is_light = kind.waiting * cost < FEW_NEWCOMERS || crowd.finds_cheap(cost);
+        kind.waiting += 1;
+        Verdict {
+            kind: number,
+            ..Verdict::new(if is_light { Lane::Light } else { Lane::Heavy }, cost)
+        }
+    }
+
+    #[inline]
+    pub(super) fn served(&mut self, verdict: Verdict, cost: Option<u64>) {
+        let Some(index) = verdict.kind.checked_sub(1) else { return };
+        let kind = &mut self.kinds[index as usize];
+        kind.waiting -= 1;
+        kind.cost =
+            cost.map(|cost| kind.cost.map_or(cost, |usual| (7 * usual + cost) / 8)).or(kind.cost);
+    }
+}
+
+#[inline]
+fn clamp(cost: u64) -> u32 {
+    cost.min(u32::MAX.into()) as u32
+}

@@ -1,0 +1,259 @@
+//! What runs next.
+//!
+//! The scheduler is told of polls, times and costs, and knows nothing of nginx. It holds **one
+//! queue in the kernel's order**. Work is never sorted by what it is: replies ahead of requests,
+//! say, would overflow the upstream pool and starve requests. The queue has three *lanes*, each
+//! first in, first out, and the oldest turn of all goes next, with one exception. Once that turn
+//! has waited a while, a younger one of the light lane may overtake it, for half of the worker's
+//! time at most. So a light client never waits longer than in the kernel's order, and nobody waits
+//! over twice as long.
+//!
+//! - [`fairness`]: who is light.
+//! - [`horizon`]: up to when timeouts may fire.
+//!
+//! Times and costs are in nanoseconds, but for deadlines, which are nginx's milliseconds.
+#![forbid(unsafe_code)]
+
+mod fairness;
+mod horizon;
+
+use std::collections::VecDeque;
+
+pub use fairness::{Client, Crowd, Newcomers, Verdict};
+pub use horizon::{Poll, Polls, STOCKS_BATCH, Valve};
+
+pub const US: u64 = 1_000;
+pub const MS: u64 = 1_000_000;
+
+/// How long the worker runs one kind of work before it polls again. A light client waits for this
+/// long to be noticed, and a poll that finds nothing costs under a microsecond.
+pub const SLICE: u64 = 250 * US;
+/// How long a handler runs before it is asked to give way. Doing so costs it a few microseconds.
+pub const GIVE_WAY_AFTER: u64 = 500 * US;
+/// Until the oldest turn has waited this long nothing overtakes it, so a worker that keeps up
+/// runs everything in the kernel's order.
+const PATIENCE: u64 = 2 * MS;
+/// For this long, work that gives way keeps its place, as it would on stock by not giving way.
+/// After that it shares the worker with what is behind it, since it may have no end.
+const KEEPS_PLACE: u64 = 20 * MS;
+/// How far ahead of its half each kind of work may get, so that a burst is served at once.
+const BURST: u64 = 2 * MS;
+const BURST_OF_TICKS: u64 = 10 * MS;
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Lane {
+    Light,
+    Heavy,
+    /// Long work that gives way again and again, such as a big compressed download.
+    Bulk,
+}
+
+/// A turn's place in the queue.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// The poll that reported the work. Timeouts after that poll's time wait for this turn.
+    pub poll: Poll,
+    /// When it was queued; 0 for work that has begun already.
+    pub queued_at: u64,
+    pub verdict: Verdict,
+    order: u64,
+    /// How long the work ran before it gave way.
+    has_run: u64,
+    overtakes: bool,
+}
+
+/// The two kinds of timer that share the worker with the queue.
+#[derive(Clone, Copy)]
+pub enum Timers {
+    Ticks,
+    Timeouts,
+}
+
+/// Holds one kind of work to half of the time, while other work is waiting.
+struct Share {
+    credit: i64,
+    burst: i64,
+}
+
+impl Share {
+    const fn new(burst: u64) -> Share {
+        Share { credit: burst as i64, burst: burst as i64 }
+    }
+
+    fn allows(&self) -> bool {
+        self.credit > 0
+    }
+
+    fn spend(&mut self, cost: u64) {
+        self.credit -= cost as i64;
+    }
+
+    fn earn(&mut self, others_cost: u64) {
+        self.credit = (self.credit + others_cost as i64).min(self.burst);
+    }
+}
+
+pub struct Scheduler<Work> {
+    lanes: [VecDeque<(Work, Place)>; 3],
+    len: usize,
+    next_order: u64,
+    /// What waits in the heavy and bulk lanes.
+    crowd: Crowd,
+    light: Share,
+    bulk: Share,
+    timers: [Share; 2],
+    pub polls: Polls,
+    pub newcomers: Newcomers,
+}
+
+impl<Work> Scheduler<Work> {
+    pub const fn new() -> Self {
+        Scheduler {
+            lanes: [const { VecDeque::new() }; 3],
+            len: 0,
+            next_order: 0,
+            crowd: Crowd::NONE,
+            light: Share::new(BURST),
+            bulk: Share::new(BURST),
+            timers: [Share::new(BURST_OF_TICKS), Share::new(BURST)],
+            polls: Polls::new(),
+            newcomers: Newcomers::new(),
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn crowd(&self) -> Crowd {
+        self.crowd
+    }
+
+    /// Adds work at the back.
+    #[inline]
+    pub fn push(&mut self, work: Work, verdict: Verdict, poll: Poll, now: u64) {
+        let place = Place {
+            poll,
+            queued_at: now,
+            verdict,
+            order: self.next_order,
+            has_run: 0,
+            overtakes: false,
+        };
+        self.next_order += 1;
+        self.count_in(&place);
+        self.lanes[verdict.lane as usize].push_back((work, place));
+    }
+
+    /// Adds the rest of some work that gave way after `cost`, in a turn that is not yet done.
+    pub fn resume(&mut self, work: Work, turn: &Place, cost: u64) {
+        let has_run = turn.has_run + cost;
+        let lane = if has_run < KEEPS_PLACE { Lane::Heavy } else { Lane::Bulk };
+        let verdict = Verdict::new(lane, has_run.min(KEEPS_PLACE));
+        let mut place = Place { queued_at: 0, verdict, has_run, overtakes: false, ..*turn };
+        if lane == Lane::Bulk {
+            (place.order, place.poll) = (self.next_order, self.polls.latest());
+            self.next_order += 1;
+        }
+        self.count_in(&place);
+        let queue = &mut self.lanes[lane as usize];
+        queue.insert(queue.partition_point(|(_, other)| other.order <= place.order), (work, place));
+    }
+
+    /// A place for work that is in no queue, such as a timer's, should it need to be resumed.
+    #[inline]
+    pub fn place_at_front(&mut self) -> Place {
+        let verdict = Verdict::new(Lane::Heavy, 0);
+        Place {
+            poll: self.polls.latest(),
+            queued_at: 0,
+            verdict,
+            order: 0,
+            has_run: 0,
+            overtakes: false,
+        }
+    }
+
+    /// The next turn. It holds its poll back until [`Scheduler::done`].
+    #[inline]
+    pub fn pop(&mut self, now: u64) -> Option<(Work, Place)> {
+        let head = |lane: Lane| {
+            self.lanes[lane as usize].front().map(|(_, place)| (place.order, place.queued_at))
+        };
+        let (mut oldest, mut first) = (Lane::Heavy, head(Lane::Heavy));
+        for lane in [Lane::Light, Lane::Bulk] {
+            if head(lane).is_some_and(|other| first.is_none_or(|first| other < first)) {
+                (oldest, first) = (lane, head(lane));
+            }
+        }
+        let lane = match oldest {
+            _ if now.saturating_sub(first?.1) < PATIENCE => oldest,
+            Lane::Heavy | Lane::Bulk if head(Lane::Light).is_some() && self.light.allows() => {
+                Lane::Light
+            }
+            Lane::Heavy if head(Lane::Bulk).is_some() && self.bulk.allows() => Lane::Bulk,
+            _ => oldest,
+        };
+        let (work, mut place) = self.lanes[lane as usize].pop_front()?;
+        place.overtakes = lane != oldest;
+        self.len -= 1;
+        if lane != Lane::Light {
+            self.crowd.leave(place.verdict);
+        }
+        Some((work, place))
+    }
+
+    /// The work that comes `ahead` turns from now in the heavy lane, for the caches' sake.
+    #[inline]
+    pub fn peek(&self, ahead: usize) -> Option<&Work> {
+        let heavy = &self.lanes[Lane::Heavy as usize];
+        if heavy.is_empty() { &self.lanes[Lane::Light as usize] } else { heavy }
+            .get(ahead)
+            .map(|(work, _)| work)
+    }
+
+    /// Ends a turn. `cost` is `None` if there turned out to be nothing to do.
+    #[inline]
+    pub fn done(&mut self, turn: &Place, cost: Option<u64>) {
+        self.polls.release(turn.poll);
+        self.newcomers.served(turn.verdict, cost);
+        // Nobody is owed anything once nothing waits.
+        let cost = if self.len == 0 { i32::MAX as u64 } else { cost.unwrap_or(0) };
+        match turn.verdict.lane {
+            Lane::Light if turn.overtakes && self.len != 0 => self.light.spend(cost),
+            Lane::Bulk if turn.overtakes && self.len != 0 => {
+                self.bulk.spend(cost);
+                self.light.earn(cost);
+            }
+            _ => {
+                self.light.earn(cost);
+                self.bulk.earn(cost);
+            }
+        }
+        self.timers.iter_mut().for_each(|share| share.earn(cost));
+    }
+
+    /// Whether due timers of this kind may run now. A mass of them gets half of the worker.
+    #[inline]
+    pub fn may_fire(&self, kind: Timers) -> bool {
+        self.len == 0 || self.timers[kind as usize].allows()
+    }
+
+    #[inline]
+    pub fn fired(&mut self, kind: Timers, cost: u64) {
+        if self.len != 0 {
+            self.timers[kind as usize].spend(cost);
+        }
+    }
+
+    #[inline]
+    fn count_in(&mut self, place: &Place) {
+        self.len += 1;
+        self.polls.hold(place.poll);
+        if place.verdict.lane != Lane::Light {
+            self.crowd.join(place.verdict);
+        }
+    }
+}
