@@ -172,7 +172,9 @@ def capacities(scene: Scene, stock: Stage) -> dict[Clients, float]:
     while scaled:
         busiest = max(scaled, key=rates.__getitem__)
         plans = {c: Level("", STEP, True).plan(c, rates[c], SECONDS, 0) for c in scene.clients}
-        if measure(stock, plans, ticker=False)[busiest.name, "answers/s"] < KEEPING_UP * STEP * rates[busiest]:
+        # Twice, so that one disturbed window does not end the search.
+        tries = (measure(stock, plans, ticker=False)[busiest.name, "answers/s"] for _ in range(2))
+        if all(rate < KEEPING_UP * STEP * rates[busiest] for rate in tries):
             break
         rates = {clients: STEP * rate for clients, rate in rates.items()}
     return rates

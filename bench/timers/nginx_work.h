@@ -21,15 +21,26 @@ static ngx_msec_t  (*find_timer)(void) = ngx_event_find_timer;
 static void        (*expire_timers)(void) = ngx_event_expire_timers;
 
 
-/* what the loop does about timers in each iteration */
+/*
+ * What the loop does about timers after its handlers.  The clock may move only
+ * after this: the store takes time that passes before it for a long handler's,
+ * and moves the timers that were just armed.
+ */
 
 static ngx_msec_t
-advance(ngx_msec_t msec)
+end_iteration(void)
 {
-    ngx_current_msec += msec;
     expire_timers();
 
     return find_timer();
+}
+
+
+static void
+advance(ngx_msec_t msec)
+{
+    end_iteration();
+    ngx_current_msec += msec;
 }
 
 
@@ -51,15 +62,23 @@ expiry(void)
         }
 
         end = ngx_current_msec + MINUTE;
-        start = nanoseconds(CLOCK_MONOTONIC);
+        start = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
 
-        for (wait = find_timer(); fired < armed + count; wait = advance(wait)) {
-            if (wait > MINUTE || ngx_current_msec + wait > end + 1) {
+        for ( ;; ) {
+            wait = end_iteration();
+
+            if (fired == armed + count) {
+                break;
+            }
+
+            if (wait > end - ngx_current_msec) {
                 return NAN;
             }
+
+            ngx_current_msec += wait;
         }
 
-        total += nanoseconds(CLOCK_MONOTONIC) - start;
+        total += nanoseconds(CLOCK_THREAD_CPUTIME_ID) - start;
     }
 
     return total / armed;
@@ -207,7 +226,8 @@ pause_length(void)
         before = fired;
         start = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
 
-        wait = advance(wait);
+        ngx_current_msec += wait;
+        wait = end_iteration();
 
         if (fired - before <= 16) {
             longest = fmax(longest,
@@ -233,13 +253,15 @@ simulate(double (*function)(void))
     /* the store counts a delay from the true clock if that is the later */
 
     advance(HOUR);
+    end_iteration();
 
 #ifndef STORE_IS_FLOOR
 
     /* these must be the functions that see the store's timers */
 
     ngx_add_timer(&timers[0], 1);
-    advance(2);
+    advance(1);
+    end_iteration();
 
     if (fired-- != 1) {
         finish(NAN);
