@@ -49,6 +49,11 @@ ngx_rbtree_t  ngx_event_timer_rbtree;
 /* what the library has taken the place of */
 static ngx_evcore_process_pt  ngx_evcore_method;
 
+#ifdef HAVE_POSTED_DELAYED_EVENTS_PATCH
+/* so that plain nginx loads OpenResty's build far enough to be told why not */
+#pragma weak ngx_posted_delayed_events
+#endif
+
 #endif
 
 static int                    ngx_evcore_epoll = -1;

@@ -50,7 +50,7 @@ test: lint test-rust test-nginx
 test-builds: test-debug test-versions test-debian test-packaging test-sanitizers test-memory \
 	test-oldest-rust test-arm64
 
-tools: packages nginx stock $(if $(wildcard glue/*_filter_module.c),module) $(venv)/installed
+tools: packages nginx stock module $(venv)/installed
 	@scripts/need $(TEST_PACKAGES)
 	@tests/tools/unpack '$(unpacked)' prometheus
 ifeq ($(NGINX_VERSION),debian)

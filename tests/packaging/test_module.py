@@ -22,7 +22,7 @@ def serves_its_status(module, *others, **pieces):
 
 
 def test_the_module_stands_alone_and_exports_only_its_interface():
-    interface = "mark_timer should_yield is_prompt use_rbtree loop_lag version timer_lists"
+    interface = "mark_timer should_yield is_prompt use_rbtree loop_lag version timer_lists find_timer expire_timers"
     for_nginx = {"ngx_modules", "ngx_module_names", "ngx_module_order"}
     assert exports(MODULE) == for_nginx | {f"ngx_evcore_{name}" for name in interface.split()}
     dynamic = sh(f"readelf -d {MODULE}")
