@@ -22,7 +22,7 @@ static ngx_int_t ngx_stream_evcore_init_process(ngx_cycle_t *cycle);
 
 
 static ngx_stream_module_t  ngx_stream_evcore_module_ctx = {
-    .preconfiguration = ngx_stream_evcore_add_variables
+    .postconfiguration = ngx_stream_evcore_add_variables
 };
 
 
