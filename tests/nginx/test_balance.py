@@ -349,7 +349,7 @@ def test_the_status_page_has_each_workers_connections_and_accepts(start):
 
 
 def test_the_status_page_has_the_length_of_a_listeners_queue(start):
-    server = start(2, listen="reuseport", events="evcore_balance off;")
+    server = start(2, listen="reuseport", events="evcore_balance off;", http="keepalive_requests 100000;")
     (_, asking), (other, _) = one_connection_each(server).items()
 
     def queued():

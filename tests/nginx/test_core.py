@@ -132,7 +132,7 @@ def test_the_cache_manager_evicts_on_its_timer(nginx, upstream):
 def test_the_library_defines_the_replaced_functions_and_the_binary_does_not(form):
     library = BUILD / "patched/objs/libngx_evcore.so"
     header = re.sub(r"/\*.*?\*/", "", (ROOT / "include/ngx_evcore.h").read_text(), flags=re.S)
-    documented = set(re.findall(r"^\w[\w *]*?\b(ngx_\w+)[(\[]", header, re.M))
+    documented = set(re.findall(r"^(?!typedef)\w[\w *]*?\b(ngx_\w+)[(;]", header, re.M))
     assert symbols(library, "-D", "--defined-only") == documented >= set(REPLACED)
     assert not symbols(binary(form), "--defined-only") & set(REPLACED)
     assert not [name for name in symbols(library, "-D", "--undefined-only") if name.startswith("ngx_")]

@@ -94,9 +94,9 @@ def test_under_stock_scheduling_a_light_client_waits_its_turn(start, saturate, k
 
 
 def test_a_light_client_overtakes_lua_requests(lua, saturate):
-    server = lua("compute(1) ngx.print('ok')", access_log=ORDER, events="multi_accept on;")
+    server = lua("ngx.print('ok')", access_log=ORDER, events="multi_accept on;")
     client = Client(server, "direct", {})
-    saturate_fully(saturate, server, "/lua")
+    saturate_fully(saturate, server, "/lua?reply_nap=2000")
     assert statistics.median(client.waits(count=9)) < CROWD / 10
 
 

@@ -1,5 +1,6 @@
 """Loads that stock serves only because of its order of work, and timeouts that wait for their answers."""
 
+import itertools
 import select
 import time
 
@@ -11,7 +12,7 @@ from peers import REPLY
 
 def pooled(upstream, size, extra=""):
     return {
-        "http": f"upstream u {{ server 127.0.0.1:{upstream.port}; keepalive {size}; }}",
+        "http": f"upstream u {{ server 127.0.0.1:{upstream.port}; keepalive {size}; keepalive_requests 10000; }}",
         "server": f"""location /p {{ proxy_pass http://u; proxy_http_version 1.1;
                                      proxy_set_header Connection ""; {extra} }}""",
     }
@@ -21,7 +22,15 @@ def test_replies_between_requests_keep_the_upstream_pool_from_overflowing(nginx,
     """In the kernel's order, each request finds the connection that the reply before it has freed."""
     server = nginx(flavour, **pooled(upstream, 32))
     clients, newcomers = server.kept(200), server.kept(200)
-    peers = [upstream.accept() for client in clients if server.send("/p", client)]
+    server.send("/p", clients[0])
+    peers = [upstream.accept()]
+    # All get the same history. One upstream connection serves it, and stays in use.
+    for previous, client in itertools.pairwise([*(clients + newcomers) * 5, clients[0]]):
+        peers[0].sendall(REPLY)
+        assert receive(previous)[0] == 200
+        server.send("/p", client)
+        peers[0].recv(4096)
+    peers += [upstream.accept() for client in clients[1:] if server.send("/p", client)]
     with stopped(*server.workers()):
         for peer, newcomer in zip(peers, newcomers):
             peer.sendall(REPLY)
@@ -115,27 +124,34 @@ def test_a_semaphore_waits_for_an_earlier_timer_that_a_slow_handler_held_up(lua,
     assert server.get("/lua") == ("timeout" if flavour == "stock" else "posted")
 
 
-@pytest.mark.parametrize("before", ["", "for _ = 1, 6 do ngx.sleep(0.005) end"], ids=["at once", "after ticking"])
+@pytest.mark.parametrize(
+    "until_told", ["ngx.thread.wait(listener)", "while not told do ngx.sleep(0.005) end"], ids=["at once", "in a tick"]
+)
 @pytest.mark.parametrize(
     "guard",
-    ["ngx.sleep(0.6) return 'timeout'", "return select(2, done:wait(0.6)) or 'answer'"],
+    ["ngx.sleep(0.1) return 'timeout'", "return select(2, done:wait(0.1)) or 'answer'"],
     ids=["sleep", "semaphore"],
 )
-def test_a_lua_guard_does_not_beat_a_reply_that_came_in_time(lua, upstream, guard, before):
+def test_a_lua_guard_does_not_beat_a_reply_that_came_in_time(lua, upstream, guard, until_told):
+    """The reply is there before the guard is armed, but behind 600 ms of other requests."""
     server = lua(f"""
-        local done, socket = semaphore.new(), ngx.socket.tcp()
+        local done, control, socket, told = semaphore.new(), ngx.socket.tcp(), ngx.socket.tcp()
+        control:connect("127.0.0.1", {upstream.port})
         socket:connect("127.0.0.1", {upstream.port})
-        {before}
-        local guard = ngx.thread.spawn(function() {guard} end)
+        local listener = ngx.thread.spawn(function() told = control:receive() end)
         local reader = ngx.thread.spawn(function()
             socket:send("?") socket:receive() done:post() return "answer" end)
+        {until_told}
+        local guard = ngx.thread.spawn(function() {guard} end)
         ngx.say((select(2, ngx.thread.wait(guard, reader))))
         ngx.exit(200)""")
     crowd = server.kept(600)
-    client, peer = server.send("/lua"), upstream.accept()
-    with server.held():
+    client, control, peer = server.send("/lua"), upstream.accept(request=False), upstream.accept()
+    # Time for the loop of sleeps to be known as a tick.
+    server.get("/probe/sleep?ms=5&rounds=8")
+    with stopped(*server.workers()):
+        control.sendall(b"go\n")
         for other in crowd:
-            server.send("/ok", other)
+            server.send("/ok?nap=1000", other)
         peer.sendall(b"in time\n")
-        time.sleep(0.7)
     assert receive(client)[1] == "answer\n"
