@@ -113,7 +113,11 @@ impl Balance {
         }
     }
 
+    #[inline]
     pub fn set_can_accept(&self, can_accept: bool) {
+        if !can_accept {
+            self.allowance.set((0, 0));
+        }
         self.mine().inspect(|seat| seat.set_can_accept(can_accept));
     }
 

@@ -17,6 +17,7 @@ use crate::timers::Origin;
 const CATCHING_UP: u64 = 8;
 /// After this many hand-overs in a row that came to nothing, the worker accepts.
 const FRUITLESS: u8 = 2;
+const IN_A_ROW: u64 = 100 * MS;
 /// How long a worker that ran out of descriptors asks the others to send it nothing.
 const OUT_OF_DESCRIPTORS: u64 = 500 * MS;
 
@@ -204,6 +205,12 @@ impl Worker {
             return INFINITE;
         }
         let (listeners, now) = (&mut *self.listeners.borrow_mut(), self.now.get());
+        if (1..=now).contains(&listeners.out_of_descriptors_until) {
+            // nginx tries again on a timer, which it arms anew if it is still out of them.
+            let mut watched = listeners.states.iter().flatten().map(|state| state.listener);
+            let is_out = watched.any(|one| one.is_open() && one.connection().read().timer_set());
+            listeners.out_of_descriptors_until = if is_out { now + OUT_OF_DESCRIPTORS } else { 0 };
+        }
         let has_room = self.free_connections(cycle) > self.settings.get().capacity / 16;
         self.balance.set_can_accept(
             has_room && !listeners.is_leaving && now >= listeners.out_of_descriptors_until,
@@ -280,6 +287,11 @@ impl Worker {
             }
         }
         self.listeners.borrow_mut().state(index).queued_at = None;
+        if self.now.get() < self.listeners.borrow().out_of_descriptors_until {
+            // The kernel has told no other worker of the connection that is left waiting.
+            self.balance.set_can_accept(false);
+            self.should_take(cycle, index);
+        }
         true
     }
 
@@ -455,7 +467,7 @@ impl Worker {
     fn hand_over(&self, state: &mut State, index: usize, worker: usize) -> bool {
         let now = self.now.get();
         let came_to_nothing = |last: &HandOver| {
-            now - last.at < 2 * PAUSE && self.balance.accepts_of(last.worker) == last.its_accepts
+            now - last.at < IN_A_ROW && self.balance.accepts_of(last.worker) == last.its_accepts
         };
         let fruitless = state
             .last_hand_over
