@@ -1,5 +1,6 @@
 """Loads that stock serves only because of its order of work, and timeouts that wait for their answers."""
 
+import contextlib
 import itertools
 import select
 import time
@@ -36,7 +37,12 @@ def test_replies_between_requests_keep_the_upstream_pool_from_overflowing(nginx,
             peer.sendall(REPLY)
             server.send("/p", newcomer)
     assert [receive(client)[0] for client in clients] == [200] * 200
-    assert sum(peer.recv(4096).startswith(b"GET") for peer in peers) == 200
+    upstream.listener.settimeout(0.2)
+    with contextlib.suppress(TimeoutError):
+        while upstream.accept(request=False):
+            pass
+    assert len(upstream.accepted) == 200
+    assert all(peer.recv(4096).startswith(b"GET") for peer in peers)
 
 
 def test_a_delayed_request_does_not_take_an_upstream_connection_that_has_closed(nginx, flavour, upstream):
