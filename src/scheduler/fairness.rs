@@ -2,7 +2,7 @@
 //!
 //! A client is judged by what its *exchanges* have cost: a request, with whatever upstream replies
 //! and timers followed from it. It is light if it is **cheap**, at under half of what those who
-//! wait in the heavy lane cost on average; or if it is **rare**, having stayed away for far longer
+//! wait cost on average; or if it is **rare**, having stayed away for far longer
 //! than its fair share of the worker would have made it wait. Clients that are all alike are
 //! neither, or all both, and so keep the kernel's order.
 //!
@@ -29,7 +29,8 @@ const OUTLIER: u64 = 4;
 /// After this much silence an upstream's input begins a new exchange, as a pushed message does.
 const PAUSE: u64 = 10 * MS;
 
-/// Those who wait in the heavy and bulk lanes.
+/// All who wait. The light lane counts too: if it did not, then once most clients were there the
+/// few that were left would make all others look light for good.
 #[derive(Clone, Copy)]
 pub struct Crowd {
     len: u64,

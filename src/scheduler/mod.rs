@@ -97,7 +97,6 @@ pub struct Scheduler<Work> {
     lanes: [VecDeque<(Work, Place)>; 3],
     len: usize,
     next_order: u64,
-    /// What waits in the heavy and bulk lanes.
     crowd: Crowd,
     light: Share,
     bulk: Share,
@@ -199,9 +198,7 @@ impl<Work> Scheduler<Work> {
         let (work, mut place) = self.lanes[lane as usize].pop_front()?;
         place.overtakes = lane != oldest;
         self.len -= 1;
-        if lane != Lane::Light {
-            self.crowd.leave(place.verdict);
-        }
+        self.crowd.leave(place.verdict);
         Some((work, place))
     }
 
@@ -252,8 +249,6 @@ impl<Work> Scheduler<Work> {
     fn count_in(&mut self, place: &Place) {
         self.len += 1;
         self.polls.hold(place.poll);
-        if place.verdict.lane != Lane::Light {
-            self.crowd.join(place.verdict);
-        }
+        self.crowd.join(place.verdict);
     }
 }

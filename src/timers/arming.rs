@@ -157,6 +157,7 @@ impl Timers {
         }
         node.set_key(key);
         node.set_tail(self.origin.get().0);
+        self.journal.has_listed.set(true);
         self.timeouts.lists.push_newest(list, node);
         increment(&self.counts.others_armed);
         true
@@ -236,6 +237,39 @@ impl Timers {
     #[inline(never)]
     fn file(&'static self, node: Node, delay: Msec, route: Route) {
         let event = node.event();
+        if self.is_usual_timeout(event, delay) {
+            return self.file_usual_timeout(event, delay, route);
+        }
+        self.file_carefully(node, delay, route);
+    }
+
+    fn is_usual_timeout(&self, event: Event, delay: Msec) -> bool {
+        self.with_stand_ins.get().owns(event.address())
+            && delay.wrapping_sub(1) < MAX_DELAY
+            && !event.delayed()
+            && !has_mark(event.timer(), Mark::Pacing)
+    }
+
+    /// For a connection's timeout whose stand-in may have to be filed.
+    #[inline]
+    fn file_usual_timeout(&'static self, event: Event, delay: Msec, route: Route) {
+        let (node, mut key) = (event.timer(), host().now().wrapping_add(delay));
+        if !self.journal.write(event.address(), key, delay) {
+            key = self.catch_up().wrapping_add(delay);
+            self.journal.write(event.address(), key, 0);
+        }
+        node.set_key(key);
+        self.file_stand_in(event, key);
+        increment(&self.counts.stand_ins_armed);
+        if route == Route::Hook {
+            self.tree.link_nowhere(node);
+            self.has_lazy_callers.set(true);
+        }
+    }
+
+    #[inline(never)]
+    fn file_carefully(&'static self, node: Node, delay: Msec, route: Route) {
+        let event = node.event();
         if let Some(mistake) = self.reason_to_refuse(event) {
             self.mistakes.report(mistake, event.handler());
             // It looks like a stand-in's timer that is over, which nothing will follow.
@@ -244,42 +278,33 @@ impl Timers {
             node.set_key(0);
             return event.set_timer_set(false);
         }
-        if !self.is_tree() && before(host().now(), self.timeouts.cursor()) {
+        if !self.is_tree()
+            && before(host().now(), later(self.timeouts.cursor(), self.ticks.cursor()))
+        {
             self.follow_clock_back();
         }
         let delay = self.bounded(delay as isize, event);
+        if self.is_usual_timeout(event, delay as Msec) {
+            return self.file_usual_timeout(event, delay as Msec, route);
+        }
         let note = self.note_for(event, delay);
-        let (address, now) = (event.address(), host().now());
-        let is_connections = self.connections.get().owns(address);
-        let has_stand_in = note.kind == Kind::Timeout && self.with_stand_ins.get().owns(address);
+        let is_connections = self.connections.get().owns(event.address());
 
         // A timer that is armed from a reading of the clock never has to move. A connection's
         // gets a line all the same, with no delay, so that the worker hears of it.
-        let mut key = now.wrapping_add_signed(delay);
-        if !(has_stand_in && self.journal.write(address, key, delay as Msec)) {
-            if delay > 0 || is_connections {
-                let start = self.catch_up();
-                key = if delay > 0 { start.wrapping_add_signed(delay) } else { key };
-            }
-            if is_connections {
-                self.journal.write(address, key, 0);
-            }
-        }
+        let start = if delay > 0 || is_connections { self.catch_up() } else { 0 };
+        let key = if delay > 0 { start } else { host().now() }.wrapping_add_signed(delay);
         node.set_key(key);
-
+        if is_connections {
+            self.journal.write(event.address(), key, 0);
+            self.has_lazy_callers.set(self.has_lazy_callers.get() || route == Route::Hook);
+        }
         let is_timeout_of_connection = is_connections && note.kind == Kind::Timeout;
         increment(if is_timeout_of_connection {
             &self.counts.stand_ins_armed
         } else {
             &self.counts.others_armed
         });
-        if route == Route::Hook && is_connections {
-            self.has_lazy_callers.set(true);
-        }
-        if has_stand_in {
-            self.file_stand_in(event, key);
-            return self.tree.link_nowhere(node);
-        }
         if let left @ 1..=EXACT_ARMINGS = self.careful_armings.get() {
             self.careful_armings.set(left - u32::from(delay > 0));
         }
@@ -307,6 +332,7 @@ impl Timers {
     }
 
     /// Makes sure that an event's stand-in is filed no later than `due`.
+    #[inline]
     pub(super) fn file_stand_in(&self, event: Event, due: Msec) {
         let (wheel, node) = (&self.stand_ins, event.timer());
         let stand_in = wheel.lists.of(event).expect("only a connection's event has a stand-in");

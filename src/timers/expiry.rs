@@ -11,6 +11,8 @@ use crate::nginx::{Event, INFINITE, Msec, Node, before, earlier, host, later};
 
 /// After this many re-armings in a row with no delay, a timer is taken to do so without end.
 const ENDLESS: u32 = 100_000;
+/// How often the wheels are moved on, in milliseconds, while they have nothing to move down.
+const UPKEEP_EVERY: Msec = 256;
 /// In tree form, how many due timers that have to wait are stepped over for one that does not.
 const TREE_LOOKAHEAD: usize = 256;
 
@@ -44,6 +46,16 @@ impl Horizons {
         Horizons::all(time.wrapping_sub(NEVER / 2))
     }
 
+    fn before(self, time: Msec) -> Horizons {
+        let limit = |horizon| earlier(horizon, time.wrapping_sub(1));
+        Horizons {
+            input: limit(self.input),
+            datagrams: limit(self.datagrams),
+            valve: limit(self.valve),
+        }
+    }
+
+    #[inline]
     fn for_timer(self, is_connections: bool, is_for_datagram: bool) -> Msec {
         let horizon = if is_for_datagram { self.datagrams } else { self.input };
         if is_connections { horizon } else { later(horizon, self.valve) }
@@ -86,7 +98,7 @@ impl Timers {
 
     #[inline]
     pub fn is_tick_due(&self, now: Msec) -> bool {
-        (self.is_tree() || self.ticks.may_be_due(now)) && self.first_tick(now).is_some()
+        self.first_tick(now).is_some()
     }
 
     /// The same for a time that nginx's clock has not reached, so the wheel must not move to it.
@@ -108,7 +120,7 @@ impl Timers {
     pub fn timeout_may_be_due(&self, limit: Msec) -> bool {
         self.stand_ins.may_be_due(limit)
             || self.timeouts.may_be_due(limit)
-            || self.awaits_datagrams()
+            || !self.lines.are_empty()
             || self.is_tree()
     }
 
@@ -120,188 +132,208 @@ impl Timers {
             || self.awaits_datagrams_in_tree.get()
     }
 
-    /// The earliest timeout that may fire. It also gives `None` after a step of upkeep, which is
-    /// no reason to sleep: [`Timers::find`] says so. `is_datagram` is asked of a connection's index.
+    /// The earliest timeout that may fire. It also gives `None` after a step of upkeep, which is no
+    /// reason to sleep: [`Timers::find`] says so. `is_datagram` is asked of a connection's index.
+    #[inline]
     pub fn take_timeout(
         &'static self,
-        horizons: Horizons,
+        mut horizons: Horizons,
         is_datagram: impl Fn(usize) -> bool,
     ) -> Option<Due> {
         // A timeout comes after any earlier tick.
-        let horizons = match self.ticks_first_due(later(horizons.input, horizons.valve)) {
-            Some(tick) => {
-                let limit = |time| earlier(time, tick.key().wrapping_sub(1));
-                Horizons {
-                    input: limit(horizons.input),
-                    datagrams: limit(horizons.datagrams),
-                    valve: limit(horizons.valve),
-                }
-            }
-            None => horizons,
-        };
+        if let Some(tick) = self.ticks.first_due(later(horizons.input, horizons.valve)) {
+            horizons = horizons.before(tick.key());
+        }
         // The line that a timer must wait in, if the datagrams before its deadline are unread.
         let line_for = |node: Node| {
             if horizons.datagrams == horizons.input {
                 return None;
             }
             let connection = self.connections.get().locate(node.event().address());
-            let is_for_datagram =
-                connection.map_or(Note::of(node).is_for_datagram, |(index, _)| is_datagram(index));
-            let line = if connection.is_some() {
-                Line::ConnectionsAwaitingDatagrams
-            } else {
-                Line::OthersAwaitingDatagrams
+            let (line, is_for_datagram) = match connection {
+                Some((index, _)) => (Line::ConnectionsAwaitingDatagrams, is_datagram(index)),
+                None => (Line::OthersAwaitingDatagrams, Note::of(node).is_for_datagram),
             };
             before(horizons.for_timer(connection.is_some(), is_for_datagram), note::due(node))
                 .then_some(line)
         };
         if self.is_tree() {
-            self.awaits_datagrams_in_tree.set(false);
-            return self.take(self.first_in_tree(horizons.for_timer(false, false), |node| {
-                let is_connections = self.connections.get().owns(node.event().address());
-                let is_due = !before(horizons.for_timer(is_connections, false), note::due(node));
-                let waits = is_due && line_for(node).is_some();
-                self.awaits_datagrams_in_tree.set(self.awaits_datagrams_in_tree.get() || waits);
-                is_due && !waits
-            }));
+            return self.take_timeout_from_tree(horizons, |node| line_for(node).is_some());
         }
 
         for _ in 0..UPKEEP_STEP {
-            let waiting = |line, is_connections| {
-                let horizon = horizons.for_timer(is_connections, true);
-                self.lines.first(line).filter(|&node| !before(horizon, note::due(node)))
-            };
-            let waited = earliest(
-                waiting(Line::ConnectionsAwaitingDatagrams, true),
-                waiting(Line::OthersAwaitingDatagrams, false),
-            );
+            let waited =
+                if self.lines.are_empty() { None } else { self.first_done_waiting(horizons) };
             let listed = self.timeouts.first_due(horizons.for_timer(false, false));
-            if let Some(node) =
-                listed.filter(|&node| before(self.timeouts.cursor(), note::due(node)))
-            {
-                // It was given grace after it was listed.
-                // SAFETY: it is in one of the wheel's lists.
-                unsafe { node.unlink() };
-                self.timeouts.insert(node, note::due(node));
-                continue;
-            }
             let other = earliest(waited, listed);
             let limit =
                 other.map_or(horizons.input, |node| earlier(horizons.input, note::due(node)));
-            let Some(stand_in) = self.stand_ins.first_due(limit) else {
-                let node = other?;
-                let Some(line) = line_for(node).filter(|_| other != waited) else {
-                    return self.take(other);
-                };
-                // SAFETY: it is in one of the wheel's lists.
-                unsafe { node.unlink() };
-                self.lines.push(line, node);
-                continue;
-            };
-            let Some(event) = self.refile_if_stale(stand_in) else { continue };
-            self.stand_ins.lists.remove(stand_in);
-            let node = event.timer();
-            note::part_from_stand_in(node);
-            match line_for(node) {
-                Some(line) => {
-                    self.lines.push(line, node);
-                    self.record(event);
-                }
-                None => {
+
+            if let Some(stand_in) = self.stand_ins.first_due(limit) {
+                let Some(event) = self.refile_if_stale(stand_in) else { continue };
+                self.stand_ins.lists.remove(stand_in);
+                let node = event.timer();
+                note::part_from_stand_in(node);
+                let Some(line) = line_for(node) else {
                     let due = self.begin_expiry(event);
-                    node.clear();
+                    node.set_key(0);
                     increment(&self.counts.gone);
                     return Some(due);
-                }
+                };
+                self.lines.push(line, node);
+                self.record(event);
+                continue;
+            }
+
+            let node = other?;
+            let has_new_grace = before(self.timeouts.cursor(), note::due(node));
+            let line = line_for(node);
+            if other == waited || !has_new_grace && line.is_none() {
+                return self.take(other);
+            }
+            // SAFETY: it is in one of the wheel's lists.
+            unsafe { node.unlink() };
+            match line {
+                Some(line) if !has_new_grace => self.lines.push(line, node),
+                _ => self.timeouts.insert(node, note::due(node)),
             }
         }
         None
     }
 
+    #[inline(never)]
+    fn first_done_waiting(&self, horizons: Horizons) -> Option<Node> {
+        let first = |line, is_connections| {
+            let horizon = horizons.for_timer(is_connections, true);
+            self.lines.first(line).filter(|&node| !before(horizon, note::due(node)))
+        };
+        earliest(
+            first(Line::ConnectionsAwaitingDatagrams, true),
+            first(Line::OthersAwaitingDatagrams, false),
+        )
+    }
+
+    #[inline(never)]
+    fn take_timeout_from_tree(
+        &'static self,
+        horizons: Horizons,
+        awaits_datagrams: impl Fn(Node) -> bool,
+    ) -> Option<Due> {
+        self.awaits_datagrams_in_tree.set(false);
+        self.take(self.first_in_tree(horizons.for_timer(false, false), |node| {
+            let is_connections = self.connections.get().owns(node.event().address());
+            let is_due = !before(horizons.for_timer(is_connections, false), note::due(node));
+            let waits = is_due && awaits_datagrams(node);
+            self.awaits_datagrams_in_tree.set(self.awaits_datagrams_in_tree.get() || waits);
+            is_due && !waits
+        }))
+    }
+
     /// nginx's `ngx_event_expire_timers`: fires every timer that is due by nginx's clock, whatever
     /// its kind, by deadline and then in arming order.
     #[inline]
-    pub fn expire(&'static self, mut fire: impl FnMut(Due)) {
-        if self.form.get() == Form::Uninitialised {
-            return;
+    pub fn expire(&'static self, fire: impl FnMut(Due)) {
+        let now = host().now();
+        if self.timeout_may_be_due(now) || self.ticks.may_be_due(now) {
+            self.fire_all(fire);
         }
+        self.upkeep(now, now);
+    }
+
+    #[inline(never)]
+    fn fire_all(&'static self, mut fire: impl FnMut(Due)) {
         self.check_journal();
         let outer = self.expiring.get();
-        while let Some(due) = self.take_any() {
-            let is_endless = due.is_endless;
-            fire(due);
-            if is_endless {
-                break;
+        loop {
+            let now = host().now();
+            // Ticks and the immediate timers are in no wheel of timeouts.
+            let overdue = (!self.lines.are_empty()).then(|| self.first_overdue(now)).flatten();
+            let tick = self.ticks.first_due(now);
+            let limit = overdue.map_or(now, Node::key);
+            let due = self.take_timeout(Horizons::all(limit), |_| false).or_else(|| {
+                let limit = tick.map_or(limit, |tick| earlier(limit, tick.key().wrapping_sub(1)));
+                let is_unfinished =
+                    self.stand_ins.may_be_due(limit) || self.timeouts.may_be_due(limit);
+                if is_unfinished || self.recover_from_damage() {
+                    None
+                } else {
+                    self.take(earliest(tick, overdue))
+                }
+            });
+            match due {
+                Some(due @ Due { is_endless, .. }) => {
+                    fire(due);
+                    if is_endless {
+                        break;
+                    }
+                }
+                None if self.stand_ins.may_be_due(now) || self.timeouts.may_be_due(now) => {}
+                None => break,
             }
         }
         self.expiring.set(outer);
-        self.upkeep(host().now(), host().now());
     }
 
+    #[inline(never)]
+    fn first_overdue(&self, now: Msec) -> Option<Node> {
+        earliest(self.lines.first(Line::Firing), self.lines.first(Line::Immediate))
+            .filter(|node| !before(now, node.key()))
+    }
+
+    /// Now and then, moves the wheels on to a time up to which all timers have fired, and does a
+    /// step of upkeep.
     #[inline]
-    fn take_any(&'static self) -> Option<Due> {
-        let now = host().now();
-        if self.is_tree() {
-            return self.take(self.first_in_tree(now, |node| !before(now, note::due(node))));
-        }
-        loop {
-            let overdue =
-                earliest(self.lines.first(Line::Firing), self.lines.first(Line::Immediate));
-            let other = earliest(
-                self.ticks_first_due(now),
-                overdue.filter(|node| !before(now, node.key())),
-            );
-            let limit = other.map_or(now, |node| earlier(now, node.key()));
-            if let Some(due) = self.take_timeout(Horizons::all(limit), |_| false) {
-                return Some(due);
-            }
-            // Otherwise that was a step of upkeep, or it stopped short of a tick.
-            let limit =
-                self.ticks_first_due(limit).map_or(limit, |tick| tick.key().wrapping_sub(1));
-            if !self.stand_ins.may_be_due(limit) && !self.timeouts.may_be_due(limit) {
-                return self.take(other.filter(|_| !self.recover_from_damage()));
-            }
+    pub fn upkeep(&'static self, timeouts_fired: Msec, now: Msec) {
+        if now.wrapping_sub(self.last_upkeep.get()) >= UPKEEP_EVERY {
+            self.advance_wheels(timeouts_fired, now);
         }
     }
 
-    /// Moves the wheels on to a time up to which all timers have fired, and does a step of upkeep.
-    #[inline]
-    pub fn upkeep(&'static self, timeouts_fired: Msec, ticks_fired: Msec) {
-        if !self.is_tree() {
-            self.stand_ins.advance(timeouts_fired);
-            self.timeouts.advance(timeouts_fired);
-            self.ticks.advance(ticks_fired);
-            self.recover_from_damage();
-        }
+    #[inline(never)]
+    fn advance_wheels(&'static self, timeouts_fired: Msec, now: Msec) {
+        let has_more = self.form.get() == Form::Wheel
+            && self.stand_ins.advance(timeouts_fired)
+                | self.timeouts.advance(timeouts_fired)
+                | self.ticks.advance(now);
+        self.last_upkeep.set(if has_more { now.wrapping_sub(UPKEEP_EVERY) } else { now });
+        self.recover_from_damage();
     }
 
     /// nginx's `ngx_event_find_timer`.
     #[inline]
     pub fn find(&'static self) -> Msec {
-        let now = host().now();
-        let wait =
-            |time: Option<Msec>| time.map_or(INFINITE, |time| later(time, now).wrapping_sub(now));
-        match self.form.get() {
-            Form::Uninitialised => return INFINITE,
-            Form::Tree => return wait(self.next_wake_in_tree()),
-            Form::Wheel => {}
-        }
-        let waiting = Lines::ALL.map(|line| wait(self.lines.first(line).map(Node::key)));
-        let listed = [self.timeouts.next_wake(), self.ticks.next_wake()]
-            .map(|wake| wait(wake.map(|wake| wake.0)));
-        let soonest = waiting.into_iter().chain(listed).fold(INFINITE, Msec::min);
-        if self.recover_from_damage() {
-            return 0;
-        }
+        let has_only_stand_ins =
+            self.timeouts.is_known_empty() && self.ticks.is_known_empty() && self.lines.are_empty();
+        let soonest =
+            if has_only_stand_ins && !self.is_tree() { INFINITE } else { self.find_listed() };
         // A stale stand-in must not wake the worker, so those in the way are put right now.
         for _ in 0..UPKEEP_STEP {
-            let wake = self.stand_ins.next_wake().filter(|wake| wait(Some(wake.0)) < soonest);
+            let wake = self.stand_ins.next_wake().filter(|wake| wait_until(Some(wake.0)) < soonest);
             let Some((time, stand_in)) = wake else { return soonest };
             if self.refile_if_stale(stand_in).is_some() {
-                return wait(Some(time));
+                return wait_until(Some(time));
             }
         }
         0
+    }
+
+    #[inline(never)]
+    fn find_listed(&'static self) -> Msec {
+        if self.is_tree() {
+            return wait_until(self.next_wake_in_tree());
+        }
+        let wakes = [self.timeouts.next_wake(), self.ticks.next_wake()];
+        let mut soonest = wakes
+            .map(|wake| wait_until(wake.map(|wake| wake.0)))
+            .into_iter()
+            .fold(INFINITE, Msec::min);
+        if !self.lines.are_empty() {
+            soonest = Lines::ALL
+                .map(|line| wait_until(self.lines.first(line).map(Node::key)))
+                .into_iter()
+                .fold(soonest, Msec::min);
+        }
+        if self.recover_from_damage() { 0 } else { soonest }
     }
 
     /// Returns the stand-in's event if it is filed where it belongs. Otherwise files it there, or
@@ -315,8 +347,8 @@ impl Timers {
             let due = note::due(node);
             // One that is too far off to be filed at its deadline moves only when it comes due.
             let is_too_far =
-                due.wrapping_sub(host().now()) > MAX_USUAL_DELAY && before(host().now(), filed);
-            if !before(filed, due) || is_too_far {
+                || due.wrapping_sub(host().now()) > MAX_USUAL_DELAY && before(host().now(), filed);
+            if !before(filed, due) || is_too_far() {
                 return Some(event);
             }
             stand_ins.remove(stand_in);
@@ -336,11 +368,6 @@ impl Timers {
             return self.first_in_tree(limit, |node| Note::of(node).kind == Kind::Tick);
         }
         self.ticks.first_due(limit)
-    }
-
-    #[inline]
-    fn ticks_first_due(&self, limit: Msec) -> Option<Node> {
-        if self.ticks.may_be_due(limit) { self.ticks.first_due(limit) } else { None }
     }
 
     fn first_in_tree(&self, limit: Msec, is_wanted: impl Fn(Node) -> bool) -> Option<Node> {
@@ -399,6 +426,12 @@ impl Timers {
             is_endless,
         }
     }
+}
+
+#[inline]
+fn wait_until(time: Option<Msec>) -> Msec {
+    let now = host().now();
+    time.map_or(INFINITE, |time| later(time, now).wrapping_sub(now))
 }
 
 /// `a` wins a tie.

@@ -177,8 +177,10 @@ impl Timers {
         self.timeouts.reset(now);
         self.ticks.lists.prepare(sentinel);
         self.ticks.reset(now);
+        self.stand_ins.open_lists().for_each(|list| self.stand_ins.lists.empty(list));
         self.stand_ins.reset(now);
-        self.stand_ins.lists.reset(self.with_stand_ins.get());
+        self.stand_ins.lists.prepare(self.with_stand_ins.get());
+        self.last_upkeep.set(now);
         self.journal.clear(now);
         self.set_form(self.form.get());
     }

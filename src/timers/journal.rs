@@ -38,6 +38,8 @@ pub struct Journal {
     /// No later line counts from an earlier time than this.
     earliest_start: Cell<Msec>,
     has_overflowed: Cell<bool>,
+    /// Whether a line may be that of a listed timer.
+    pub has_listed: Cell<bool>,
     lines: [Cell<Line>; LINES],
 }
 
@@ -49,6 +51,7 @@ impl Journal {
             checked: Cell::new(0),
             earliest_start: Cell::new(0),
             has_overflowed: Cell::new(false),
+            has_listed: Cell::new(false),
             lines: [const { Cell::new(Line { address: 0, key: 0, delay: 0 }) }; LINES],
         }
     }
@@ -97,7 +100,7 @@ impl Timers {
     /// Before the wheels move inside a handler, after which a listed timer might not be found.
     #[inline]
     pub(super) fn check_journal(&'static self) {
-        if self.is_scheduled.get() && self.journal.len.get() != self.journal.checked.get() {
+        if self.journal.has_listed.take() {
             self.catch_up();
         }
     }
@@ -110,7 +113,7 @@ impl Timers {
             journal.clear(cached);
             return cached;
         }
-        let now = later(cached, host().event_loop().monotonic_msec());
+        let now = host().event_loop().monotonic_msec();
         self.move_timers_armed_before(now);
         if journal.len.get() == LINES {
             journal.len.set(0);
@@ -119,7 +122,7 @@ impl Timers {
         journal.checked.set(journal.len.get());
         journal.reading.set(now);
         journal.earliest_start.set(cached);
-        now
+        later(cached, now)
     }
 
     #[inline]

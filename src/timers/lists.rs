@@ -147,6 +147,7 @@ pub struct Lines {
     lists: Linked<{ Lines::ALL.len() }>,
     /// Whether a negative delay has left the immediate timers out of order.
     is_unsorted: Cell<bool>,
+    may_have_any: Cell<bool>,
 }
 
 impl Lines {
@@ -159,7 +160,11 @@ impl Lines {
     ];
 
     pub const fn new() -> Lines {
-        Lines { lists: Linked::new(), is_unsorted: Cell::new(false) }
+        Lines {
+            lists: Linked::new(),
+            is_unsorted: Cell::new(false),
+            may_have_any: Cell::new(false),
+        }
     }
 
     /// Makes all empty without touching their timers. It comes before any other use.
@@ -182,6 +187,14 @@ impl Lines {
         self.lists.is_empty(line as usize)
     }
 
+    #[inline]
+    pub fn are_empty(&self) -> bool {
+        if self.may_have_any.get() {
+            self.may_have_any.set(!Lines::ALL.into_iter().all(|line| self.is_empty(line)));
+        }
+        !self.may_have_any.get()
+    }
+
     /// A node that stock's code is arming has to go next to the head, so sorting is left for later.
     pub fn push(&self, line: Line, node: Node) {
         let newest = self.lists.walk(line as usize, false).next();
@@ -190,6 +203,7 @@ impl Lines {
         {
             self.is_unsorted.set(true);
         }
+        self.may_have_any.set(true);
         self.lists.push_newest(line as usize, node);
     }
 

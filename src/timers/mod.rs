@@ -40,7 +40,7 @@ pub use arming::{Origin, extend};
 pub use expiry::{Due, Horizons};
 pub use note::{Mark, set_mark};
 
-use crate::nginx::{ConnectionTable, Pool, Tree};
+use crate::nginx::{ConnectionTable, Msec, Pool, Tree};
 use journal::Journal;
 use ledger::Ledger;
 use lists::{Lines, Linked};
@@ -91,6 +91,7 @@ pub struct Timers {
     /// In tree form, whether a timer with no delay waits, and whether one waits for datagrams.
     has_immediate_in_tree: Cell<bool>,
     awaits_datagrams_in_tree: Cell<bool>,
+    last_upkeep: Cell<Msec>,
     tree: Tree,
     lines: Lines,
     timeouts: Wheel<Linked<{ lists_for(LONG) }>, LONG>,
@@ -130,6 +131,7 @@ impl Timers {
             has_orphans: Cell::new(false),
             has_immediate_in_tree: Cell::new(false),
             awaits_datagrams_in_tree: Cell::new(false),
+            last_upkeep: Cell::new(0),
             tree: Tree::new(),
             lines: Lines::new(),
             timeouts: Wheel::new(Linked::new()),

@@ -10,7 +10,7 @@
 //! has a copy of where it is filed, so that arming touches nothing else.
 #![forbid(unsafe_code)]
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::iter::successors;
 
 use bytemuck::Zeroable;
@@ -39,28 +39,38 @@ struct Entry {
 /// only one end.
 pub struct StandIns {
     table: Cell<ConnectionTable>,
-    /// The first of each list, and the entries: those of read events, then those of write events.
-    memory: RefCell<(Vec<Cell<u32>>, Vec<Entry>)>,
+    /// The first of each list.
+    firsts: Cell<&'static [Cell<u32>]>,
+    /// Those of read events, then those of write events.
+    entries: Cell<&'static [Entry]>,
 }
 
 impl StandIns {
     pub const fn new() -> StandIns {
         StandIns {
             table: Cell::new(ConnectionTable::EMPTY),
-            memory: RefCell::new((Vec::new(), Vec::new())),
+            firsts: Cell::new(&[]),
+            entries: Cell::new(&[]),
         }
     }
 
-    /// Starts again with none filed. The memory is touched only as it is used.
-    pub fn reset(&self, table: ConnectionTable) {
+    /// For a wheel in which none is filed. The memory lasts as long as the process, and is touched
+    /// only as it is used.
+    pub fn prepare(&self, table: ConnectionTable) {
         assert!(
             2 * table.len() < IS_LIST as usize,
             "worker_connections is over a thousand million"
         );
-        let lists = if table.len() == 0 { 0 } else { lists_for(LONG) };
         self.table.set(table);
-        self.memory
-            .replace((bytemuck::zeroed_vec(lists), bytemuck::zeroed_vec(2 * table.len() + 1)));
+        if table.len() != 0 && self.entries.get().len() <= 2 * table.len() {
+            self.firsts.set(bytemuck::zeroed_vec(lists_for(LONG)).leak());
+            self.entries.set(bytemuck::zeroed_vec(2 * table.len() + 1).leak());
+        }
+    }
+
+    /// Takes all out of an open list, without touching their events.
+    pub fn empty(&self, list: usize) {
+        while self.pop_newest(list).is_some() {}
     }
 
     #[inline]
@@ -79,20 +89,20 @@ impl StandIns {
 
     #[inline]
     pub fn filed(&self, stand_in: StandIn) -> Option<Msec> {
-        let entry = &self.memory.borrow().1[stand_in.0 as usize];
+        let entry = &self.entries.get()[stand_in.0 as usize];
         (entry.previous.get() != 0).then(|| entry.filed.get())
     }
 
     /// For one that is about to be added to the wheel.
     #[inline]
     pub fn set_filed(&self, stand_in: StandIn, time: Msec) {
-        self.memory.borrow().1[stand_in.0 as usize].filed.set(time);
+        self.entries.get()[stand_in.0 as usize].filed.set(time);
     }
 
     /// Takes it out of its list, if it is in one.
     #[inline]
     pub fn remove(&self, stand_in: StandIn) {
-        let (firsts, entries) = &*self.memory.borrow();
+        let (firsts, entries) = (self.firsts.get(), self.entries.get());
         let entry = &entries[stand_in.0 as usize];
         let (previous, next) = (entry.previous.take(), entry.next.get());
         match previous {
@@ -116,8 +126,7 @@ impl StandIns {
 
     #[inline]
     fn after(&self, stand_in: StandIn) -> Option<StandIn> {
-        Some(StandIn(self.memory.borrow().1[stand_in.0 as usize].next.get()))
-            .filter(|next| next.0 != 0)
+        Some(StandIn(self.entries.get()[stand_in.0 as usize].next.get())).filter(|next| next.0 != 0)
     }
 }
 
@@ -125,7 +134,7 @@ impl Lists for StandIns {
     type Item = StandIn;
 
     fn open(&self, list: usize) {
-        self.memory.borrow().0[list].set(0);
+        self.firsts.get()[list].set(0);
     }
 
     #[inline]
@@ -135,7 +144,7 @@ impl Lists for StandIns {
 
     #[inline]
     fn push_newest(&self, list: usize, stand_in: StandIn) {
-        let (firsts, entries) = &*self.memory.borrow();
+        let (firsts, entries) = (self.firsts.get(), self.entries.get());
         let (entry, next) = (&entries[stand_in.0 as usize], firsts[list].replace(stand_in.0));
         entry.next.set(next);
         entry.previous.set(list as u32 | IS_LIST);
@@ -148,7 +157,7 @@ impl Lists for StandIns {
 
     #[inline]
     fn oldest(&self, list: usize) -> Option<StandIn> {
-        Some(StandIn(self.memory.borrow().0[list].get())).filter(|first| first.0 != 0)
+        Some(StandIn(self.firsts.get()[list].get())).filter(|first| first.0 != 0)
     }
 
     fn pop_newest(&self, list: usize) -> Option<StandIn> {
@@ -156,19 +165,19 @@ impl Lists for StandIns {
     }
 
     fn move_all(&self, from: usize, to: usize) {
-        let (firsts, entries) = &*self.memory.borrow();
+        let (firsts, entries) = (self.firsts.get(), self.entries.get());
         firsts[to].set(firsts[from].take());
         entries[firsts[to].get() as usize].previous.set(to as u32 | IS_LIST);
     }
 
     #[inline]
     fn time_of(&self, stand_in: StandIn) -> Msec {
-        self.memory.borrow().1[stand_in.0 as usize].filed.get()
+        self.entries.get()[stand_in.0 as usize].filed.get()
     }
 
     #[inline(never)]
     fn warm(&self, lists: impl Iterator<Item = usize>) {
-        let (firsts, entries) = &*self.memory.borrow();
+        let (firsts, entries) = (self.firsts.get(), self.entries.get());
         let mut walks = [0; WARM_SLOTS];
         let mut count =
             walks.iter_mut().zip(lists).map(|(walk, list)| *walk = firsts[list].get()).count();

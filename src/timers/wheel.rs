@@ -113,6 +113,7 @@ impl<L: Lists, const NEAR: usize> Wheel<L, NEAR> {
     }
 
     /// Adds an item whose time is not before the cursor.
+    #[inline]
     pub fn insert(&self, item: L::Item, time: Msec) {
         self.lists.push_newest(self.list_for(time), item);
     }
@@ -123,37 +124,78 @@ impl<L: Lists, const NEAR: usize> Wheel<L, NEAR> {
         !before(now, self.first.get())
     }
 
-    /// The earliest item, if it is due at `limit`. Moves the cursor to it, or else to `limit`.
+    /// True only if it holds no item.
+    #[inline]
+    pub fn is_known_empty(&self) -> bool {
+        self.first.get().wrapping_sub(self.cursor.get()) > NEVER / 2
+    }
+
+    /// The earliest item, if it is due at `limit`. Moves the cursor to it.
     #[inline]
     pub fn first_due(&self, limit: Msec) -> Option<L::Item> {
-        while self.may_be_due(limit) {
-            let slot = self.earliest_slot();
-            if !self.may_be_due(limit) {
-                break;
-            }
-            self.cursor.set(self.first.get());
-            match slot {
-                Some(slot) => {
-                    self.warm();
-                    return self.lists.oldest(slot);
-                }
-                // The clock has overtaken the upkeep, so far items must come down now.
-                None => self.move_down(),
-            }
+        if !self.may_be_due(limit) {
+            return None;
         }
-        if before(self.cursor.get(), limit) {
-            self.cursor.set(limit);
-        }
-        None
+        let Some(item) = self.item_at_first(0) else { return self.find_first_due(limit) };
+        self.step_to_first();
+        Some(item)
     }
 
     /// When the wheel next needs attention, and an item that it needs it for. That is the earliest
     /// item's time, or `LEAD` before a far one's.
     #[inline]
     pub fn next_wake(&self) -> Option<(Msec, L::Item)> {
-        if self.first.get().wrapping_sub(self.cursor.get()) > NEVER / 2 {
+        if self.is_known_empty() {
             return None;
         }
+        self.item_at_first(LEAD)
+            .map(|item| (self.first.get(), item))
+            .or_else(|| self.find_next_wake())
+    }
+
+    /// Moves the cursor towards `time`, and a few far items down if any now fit in the near level.
+    /// Returns whether there are more to move.
+    pub fn advance(&self, time: Msec) -> bool {
+        self.cursor.set(later(self.cursor.get(), earlier(time, self.first.get())));
+        if self.can_move_down() {
+            self.move_down();
+        }
+        self.can_move_down()
+    }
+
+    /// Every open list, such that items with equal times come in the order of their adding.
+    pub fn open_lists(&self) -> impl Iterator<Item = usize> {
+        let moving = self.open.within(Self::MOVING, Self::MOVING + 1);
+        moving.chain(self.open.within(NEAR, Self::MOVING)).chain(self.open.within(0, NEAR))
+    }
+
+    /// The oldest item of the slot at `first`, unless a far one may come within `margin` of it.
+    #[inline]
+    fn item_at_first(&self, margin: Msec) -> Option<L::Item> {
+        let first = self.first.get();
+        let is_near = first.wrapping_sub(self.cursor.get()) < NEAR
+            && before(first.wrapping_add(margin), self.far_floor.get());
+        if is_near && self.open.has(first % NEAR) { self.lists.oldest(first % NEAR) } else { None }
+    }
+
+    #[inline(never)]
+    fn find_first_due(&self, limit: Msec) -> Option<L::Item> {
+        loop {
+            let slot = self.earliest_slot();
+            if !self.may_be_due(limit) {
+                return None;
+            }
+            self.step_to_first();
+            match slot {
+                Some(slot) => return self.lists.oldest(slot),
+                // The clock has overtaken the upkeep, so far items must come down now.
+                None => self.move_down(),
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn find_next_wake(&self) -> Option<(Msec, L::Item)> {
         let far_wake = || self.far_floor.get().wrapping_sub(LEAD);
         let mut slot = self.earliest_slot();
         if slot.is_none() || before(far_wake(), self.first.get()) {
@@ -163,28 +205,21 @@ impl<L: Lists, const NEAR: usize> Wheel<L, NEAR> {
                 return Some((far_wake(), self.lists.oldest(bucket?)?));
             }
         }
+        self.warm(self.first.get());
         Some((self.first.get(), self.lists.oldest(slot?)?))
     }
 
-    /// Moves the cursor towards `time`, and a few far items down if any now fit in the near level.
     #[inline]
-    pub fn advance(&self, time: Msec) {
-        self.cursor.set(later(self.cursor.get(), earlier(time, self.first.get())));
-        if self.can_move_down() {
-            self.move_down();
-        }
-    }
-
-    /// Every open list, such that items with equal times come in the order of their adding.
-    pub fn open_lists(&self) -> impl Iterator<Item = usize> {
-        let moving = self.open.within(Self::MOVING, Self::MOVING + 1);
-        moving.chain(self.open.within(NEAR, Self::MOVING)).chain(self.open.within(0, NEAR))
+    fn step_to_first(&self) {
+        self.cursor.set(self.first.get());
+        self.warm(self.first.get());
     }
 
     fn bucket_of(time: Msec) -> usize {
         time / Self::SPAN % BUCKETS
     }
 
+    #[inline]
     fn list_for(&self, time: Msec) -> usize {
         self.first.set(earlier(self.first.get(), time));
         if time.wrapping_sub(self.cursor.get()) < NEAR {
@@ -199,6 +234,7 @@ impl<L: Lists, const NEAR: usize> Wheel<L, NEAR> {
     }
 
     /// Returns whether it was closed.
+    #[inline]
     fn open_list(&self, list: usize) -> bool {
         let was_closed = !self.open.has(list);
         if was_closed {
@@ -277,12 +313,14 @@ impl<L: Lists, const NEAR: usize> Wheel<L, NEAR> {
         }
     }
 
+    /// Only a crowded stretch of the wheel is worth it.
     #[inline]
-    fn warm(&self) {
-        let cursor = self.cursor.get();
-        if !before(cursor, self.warmed.get()) {
-            self.warmed.set(cursor.wrapping_add(WARM_SLOTS));
-            let from = cursor % NEAR;
+    fn warm(&self, time: Msec) {
+        let from = time % NEAR;
+        if self.warmed.get().wrapping_sub(time).wrapping_sub(1) >= WARM_SLOTS
+            && self.open.is_full_after(from)
+        {
+            self.warmed.set(time.wrapping_add(WARM_SLOTS));
             self.lists.warm(self.open.within(from, (from + WARM_SLOTS).min(NEAR)));
         }
     }
@@ -309,12 +347,20 @@ impl Bitmap {
         self.words[bit / 64].get() >> (bit % 64) & 1 != 0
     }
 
+    /// Whether the next few bits are all set, as far as the end of this one's word.
+    #[inline]
+    fn is_full_after(&self, bit: usize) -> bool {
+        !self.words[bit / 64].get() >> (bit % 64) & 0xf == 0
+    }
+
+    #[inline]
     fn set(&self, bit: usize) {
         for (cells, bit) in [(&self.words[..], bit), (&self.summary[..], bit / 64)] {
             cells[bit / 64].set(cells[bit / 64].get() | 1 << (bit % 64));
         }
     }
 
+    #[inline]
     fn clear(&self, bit: usize) {
         let (word, summary) = (&self.words[bit / 64], &self.summary[bit / 64 / 64]);
         word.set(word.get() & !(1 << (bit % 64)));
