@@ -2,9 +2,9 @@
 //!
 //! A client is judged by what its *exchanges* have cost: a request, with whatever upstream replies
 //! and timers followed from it. It is light if it is **cheap**, at under half of what those who
-//! wait cost on average; or if it is **rare**, having stayed away for far longer
-//! than its fair share of the worker would have made it wait. Clients that are all alike are
-//! neither, or all both, and so keep the kernel's order.
+//! wait cost on average; or if it is **rare** while most who wait are not, having stayed away for
+//! far longer than its fair share of the worker would have made it. Both compare it with the rest,
+//! so clients that are all alike keep the kernel's order.
 //!
 //! A new connection has no history. It is judged with the other *newcomers* of its listener and
 //! first handler, by what those have lately cost. That sorts out a storm of TLS handshakes with no
@@ -35,10 +35,11 @@ const PAUSE: u64 = 10 * MS;
 pub struct Crowd {
     len: u64,
     cost: u64,
+    rare: u64,
 }
 
 impl Crowd {
-    pub const NONE: Crowd = Crowd { len: 0, cost: 0 };
+    pub const NONE: Crowd = Crowd { len: 0, cost: 0, rare: 0 };
 
     /// The lane for work that is judged by its cost alone.
     #[inline]
@@ -53,18 +54,23 @@ impl Crowd {
 
     #[inline]
     pub(super) fn join(&mut self, verdict: Verdict) {
-        *self = Crowd { len: self.len + 1, cost: self.cost + u64::from(verdict.cost) };
+        self.len += 1;
+        self.cost += u64::from(verdict.cost);
+        self.rare += u64::from(verdict.is_rare);
     }
 
     #[inline]
     pub(super) fn leave(&mut self, verdict: Verdict) {
-        *self = Crowd { len: self.len - 1, cost: self.cost - u64::from(verdict.cost) };
+        self.len -= 1;
+        self.cost -= u64::from(verdict.cost);
+        self.rare -= u64::from(verdict.is_rare);
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Verdict {
     pub lane: Lane,
+    is_rare: bool,
     /// What the work is expected to cost.
     cost: u32,
     /// One more than the index of the newcomers that it was judged with, or 0.
@@ -74,7 +80,7 @@ pub struct Verdict {
 impl Verdict {
     #[inline]
     pub fn new(lane: Lane, cost: u64) -> Verdict {
-        Verdict { lane, cost: clamp(cost), kind: 0 }
+        Verdict { lane, is_rare: false, cost: clamp(cost), kind: 0 }
     }
 }
 
@@ -88,8 +94,9 @@ pub struct Client {
     spent: u32,
     /// As in [`Verdict`], while it is judged as a newcomer.
     kind: u32,
+    /// How many milliseconds it stayed away before its last input.
+    away: u16,
     exchanges: u8,
-    is_rare: bool,
 }
 
 impl Client {
@@ -118,7 +125,7 @@ impl Client {
             self.begin_exchange();
         }
         if is_own {
-            self.is_rare = crowd.len != 0 && away >= RARE * crowd.len * u64::from(self.usual);
+            self.away = (away / MS).min(u16::MAX.into()) as u16;
         }
         if self.exchanges > FIRST_EVENTS {
             self.kind = 0;
@@ -136,11 +143,16 @@ impl Client {
     #[inline]
     pub fn verdict(&self, crowd: Crowd) -> Verdict {
         let (usual, spent) = (u64::from(self.usual), u64::from(self.spent));
+        let is_rare =
+            u64::from(self.away) * MS > RARE * crowd.len * usual && spent <= OUTLIER * usual;
         // A newcomer's exchange is light to its end, unless that is long in coming.
         let is_light = self.kind != 0 && spent <= FEW_NEWCOMERS
-            || self.is_rare && spent <= OUTLIER * usual
+            || is_rare && 2 * crowd.rare < crowd.len
             || crowd.finds_cheap(usual.max(spent));
-        Verdict::new(if is_light { Lane::Light } else { Lane::Heavy }, usual.max(spent))
+        Verdict {
+            is_rare,
+            ..Verdict::new(if is_light { Lane::Light } else { Lane::Heavy }, usual.max(spent))
+        }
     }
 
     /// The usual cost falls quickly and rises slowly.
