@@ -97,6 +97,48 @@ typedef struct {
 } ngx_evcore_page_t;
 
 /**
+ * Where nginx's HTTP structures keep what a stall's report says of a request. All are offsets.
+ */
+typedef struct {
+    /**
+     * Of `request` in `ngx_http_log_ctx_t`.
+     */
+    size_t log_request;
+    /**
+     * Of `current_request` in `ngx_http_log_ctx_t`.
+     */
+    size_t log_current_request;
+    /**
+     * Of `main` in `ngx_http_request_t`.
+     */
+    size_t main;
+    /**
+     * Of `request_line` in `ngx_http_request_t`.
+     */
+    size_t request_line;
+    /**
+     * Of `uri` in `ngx_http_request_t`.
+     */
+    size_t uri;
+    /**
+     * Of `headers_in.server` in `ngx_http_request_t`.
+     */
+    size_t host;
+    /**
+     * Of `srv_conf` in `ngx_http_request_t`.
+     */
+    size_t srv_conf;
+    /**
+     * Of the core module's entry in that array.
+     */
+    size_t core_srv_conf;
+    /**
+     * Of `server_name` in `ngx_http_core_srv_conf_t`.
+     */
+    size_t server_name;
+} ngx_evcore_http_layout_t;
+
+/**
  * One fact about nginx's layouts, as the host's compiler sees it. `ngx_evcore_host.h` lists them.
  */
 typedef struct {
@@ -540,6 +582,15 @@ NGX_EVCORE_CALL;
  * - `c` is a live connection.
  */
 ngx_msec_t ngx_evcore_connection_lag(ngx_connection_t *c, ngx_uint_t in_all) NGX_EVCORE_CALL;
+
+/**
+ * Lets the reports of stalls name HTTP requests. Call it in each worker, as it starts.
+ *
+ * # Safety
+ *
+ * - `layout` is readable.
+ */
+void ngx_evcore_describe_http(const ngx_evcore_http_layout_t *layout) NGX_EVCORE_CALL;
 
 /**
  * Checks the host's layouts against the library's, and keeps a copy of the table. It comes

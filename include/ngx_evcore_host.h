@@ -138,6 +138,8 @@ ngx_evcore_describe_host(ngx_evcore_description_t *d)
     ngx_evcore_flag(ngx_connection_t, idle);
 
     ngx_evcore_type(ngx_listening_t);
+    ngx_evcore_field(ngx_listening_t, fd);
+    ngx_evcore_field(ngx_listening_t, addr_text);
     ngx_evcore_field(ngx_listening_t, type);
     ngx_evcore_field(ngx_listening_t, backlog);
     ngx_evcore_field(ngx_listening_t, connection);
@@ -156,7 +158,14 @@ ngx_evcore_describe_host(ngx_evcore_description_t *d)
 
     ngx_evcore_type(ngx_log_t);
     ngx_evcore_field(ngx_log_t, log_level);
+    ngx_evcore_field(ngx_log_t, file);
     ngx_evcore_field(ngx_log_t, connection);
+    ngx_evcore_field(ngx_log_t, writer);
+    ngx_evcore_field(ngx_log_t, next);
+
+    ngx_evcore_type(ngx_open_file_t);
+    ngx_evcore_field(ngx_open_file_t, fd);
+    ngx_evcore_field(ngx_open_file_t, name);
 
     ngx_evcore_type(ngx_pool_data_t);
     ngx_evcore_field(ngx_pool_data_t, end);

@@ -109,7 +109,8 @@ test-memory: tools
 
 test-valgrind: tools
 	@scripts/need valgrind
-	NGINX_WRAPPER='valgrind -q' $(python) -m pytest -q -n 2 $(PYTEST_ARGS)
+	NGINX_WRAPPER='valgrind -q --read-inline-info=no --suppressions=$(CURDIR)/tests/nginx/valgrind.supp' \
+		$(python) -m pytest -q -n 2 $(PYTEST_ARGS)
 
 # rustup is not needed: conda-forge has the toolchains.
 $(CACHE)/rust-%:

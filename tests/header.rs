@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::{env, fs};
 
-const SOURCES: [&str; 7] = [
+const SOURCES: [&str; 9] = [
     "src/exports/modules.rs",
     "src/exports/replaced.rs",
     "src/exports/status.rs",
+    "src/exports/stalls.rs",
     "src/exports/hosting.rs",
+    "src/nginx/client.rs",
     "src/nginx/host.rs",
     "src/nginx/loop_host.rs",
     "src/nginx/layout.rs",

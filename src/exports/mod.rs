@@ -7,10 +7,12 @@ mod hosting;
 mod modules;
 #[cfg(feature = "patched")]
 mod replaced;
+mod stalls;
 mod status;
 
 pub use hosting::*;
 pub use modules::*;
 #[cfg(feature = "patched")]
 pub use replaced::*;
+pub use stalls::*;
 pub use status::*;

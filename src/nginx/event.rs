@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use super::log::Log;
 use super::sys::{ngx_connection_t, ngx_event_t, ngx_rbtree_node_t};
-use super::{ClientNumber, Node, prefetch};
+use super::{Node, prefetch};
 
 /// An event.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,12 +88,6 @@ impl Event {
         // SAFETY: an `Event` is live. In a debug build its log, if it has one, must live as long,
         // since stock reads it there whenever the event is armed, posted or fired.
         unsafe { Log::from_raw((*self.0).log) }
-    }
-
-    #[inline]
-    pub fn client_number(self) -> ClientNumber {
-        // SAFETY: an `Event` is live.
-        ClientNumber::of(unsafe { (*self.0).log })
     }
 
     /// nginx's `ngx_event_ident`. For debug lines only: nginx asks that `data` look like a

@@ -64,11 +64,14 @@ fn ours() -> impl Iterator<Item = Fact> {
         ngx_connection_t {
             read, write, fd, listening, sent, pool, queue, number, requests
         } { idle: set_idle_raw }
-        ngx_listening_t { type_, backlog, connection, worker } { reuseport: set_reuseport_raw }
+        ngx_listening_t {
+            fd, addr_text, type_, backlog, connection, worker
+        } { reuseport: set_reuseport_raw }
         ngx_cycle_t {
             log, free_connections, free_connection_n, listening, connection_n, connections, read_events, write_events
         } {}
-        ngx_log_t { log_level, connection } {}
+        ngx_log_t { log_level, file, connection, writer, next } {}
+        ngx_open_file_t { fd, name } {}
         ngx_pool_data_t { end, next } {}
         ngx_pool_large_t { next, alloc } {}
         ngx_pool_t { d, large } {}

@@ -110,11 +110,6 @@ impl LoopHost {
         (self.monotonic_ns() / 1_000_000) as Msec
     }
 
-    /// This thread's CPU time. It costs a system call.
-    pub fn cpu_ns(self) -> u64 {
-        self.clock_ns(libc::CLOCK_THREAD_CPUTIME_ID)
-    }
-
     #[inline]
     fn clock_ns(self, clock: libc::clockid_t) -> u64 {
         let time = self.clock(clock);

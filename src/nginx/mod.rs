@@ -4,24 +4,28 @@
 //! step, and it promises that the structure outlives every use of the handle. A handler may free
 //! events, so [`Event::call`] is unsafe too. Connections and their own events are never freed.
 
-mod client;
+pub(crate) mod accept_queue;
+pub(crate) mod client;
 mod connection;
 mod event;
 mod host;
 mod layout;
 mod listener;
 pub(crate) mod log;
+pub(crate) mod log_files;
 mod loop_host;
+pub(crate) mod memory;
 mod node;
 mod node_lists;
+pub(crate) mod objects;
 mod pool;
 mod queue;
 mod ready;
 pub(crate) mod symbols;
 pub mod sys;
+pub(crate) mod text;
 mod tree;
 
-pub(crate) use client::ClientNumber;
 pub(crate) use connection::{Connection, ConnectionTable, Cycle};
 pub(crate) use event::Event;
 pub use host::ngx_evcore_host_t;

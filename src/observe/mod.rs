@@ -1,42 +1,30 @@
-//! What a worker shows of itself: figures that all workers share, and reports of stalls.
+//! What a worker shows of itself: [`figures`] that all workers share, and reports of [`stalls`],
+//! which are made from [`sample`]s.
 //!
-//! The event loop tells one [`Observer`] when each poll and each handler begins and ends. Times
-//! are nanoseconds of `CLOCK_MONOTONIC`.
-//!
-//! - [`record`]: one worker's figures, which it writes with plain stores.
-//! - [`zone`]: the shared memory, and who owns which record.
-//! - [`report`]: the records summed by slot; [`json`] and [`prometheus`] print that.
-//! - [`stall`]: the report on a handler that ran too long.
+//! The event loop tells one [`Observer`] when each poll and each handler begins and ends. Those
+//! four calls are on every request's path, so they make only plain loads and stores. Times are
+//! nanoseconds of `CLOCK_MONOTONIC`.
 
-mod json;
+mod figures;
+mod futex;
 mod lag;
 mod linger;
-mod prometheus;
-mod record;
-mod report;
-mod stall;
-mod zone;
+mod sample;
+mod stalls;
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::io;
 
+use crate::nginx::accept_queue::accept_queues;
 use crate::nginx::{Cycle, Event};
+pub use figures::{Format, Modes, Record};
+use figures::{HandlerNames, Report, Zone};
 pub use lag::{Lag, Window};
 pub use linger::Linger;
-pub use record::{Modes, Record};
-use stall::{Stalls, Suspect};
-use zone::Zone;
+use stalls::Stalls;
 
 const MS: u64 = 1_000_000;
 const SECOND: u64 = 1_000_000_000;
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-/// A format of the status page.
-#[derive(Clone, Copy)]
-pub enum Format {
-    Json,
-    Prometheus,
-}
 
 /// Why a handler is called.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,6 +37,13 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// Each at the index that is its value.
+    const ALL: [Cause; 5] = [Cause::Read, Cause::Write, Cause::Accept, Cause::Posted, Cause::Timer];
+
+    fn name(self) -> &'static str {
+        ["read", "write", "accept", "posted", "timer"][self as usize]
+    }
+
     /// For an event that the kernel has reported.
     #[inline]
     pub fn of(event: Event) -> Cause {
@@ -63,20 +58,24 @@ impl Cause {
 /// A handler that has begun.
 #[must_use]
 pub struct Running {
-    suspect: Suspect,
+    handler: usize,
+    cause: Cause,
     since: u64,
 }
 
 pub struct Observer {
     zone: Zone,
     stalls: Stalls,
-    /// `u64::MAX` for off.
-    stall_threshold: Cell<u64>,
+    names: RefCell<HandlerNames>,
 }
 
 impl Observer {
     pub const fn new() -> Observer {
-        Observer { zone: Zone::new(), stalls: Stalls::new(), stall_threshold: Cell::new(u64::MAX) }
+        Observer {
+            zone: Zone::new(),
+            stalls: Stalls::new(),
+            names: RefCell::new(HandlerNames::new()),
+        }
     }
 
     /// Maps the memory that holds all workers' figures, unless that is done. For the master.
@@ -84,26 +83,32 @@ impl Observer {
         self.zone.create()
     }
 
-    /// Begins to observe this process. Its figures are shown if it has a slot.
+    /// Begins to observe this process. Its figures are shown if it has a slot, and a thread
+    /// watches it if it has a threshold.
     pub fn start(
         &'static self,
-        _: Cycle,
+        cycle: Cycle,
         slot: Option<u32>,
         stall_threshold: Option<u64>,
         now: u64,
     ) {
+        self.stop();
         self.zone.claim(slot);
-        self.stall_threshold.set(stall_threshold.unwrap_or(u64::MAX));
         self.record().busy.start(now);
+        if let Some(threshold) = stall_threshold {
+            self.stalls.start(cycle, self.zone.mine(), threshold);
+        }
     }
 
     /// After this, none of the observer's code runs unless it is called.
     pub fn stop(&self) {
+        self.stalls.stop();
         self.zone.release();
     }
 
     #[inline]
     pub fn poll_begins(&self, now: u64) {
+        self.stalls.poll_begins();
         let record = self.record();
         record.loop_duration.observe(record.busy.stop(now));
         record.idle.start(now);
@@ -111,29 +116,33 @@ impl Observer {
 
     #[inline]
     pub fn poll_ended(&self, now: u64) {
-        self.record().idle.stop(now);
-        self.record().busy.start(now);
+        let record = self.record();
+        record.idle.stop(now);
+        record.busy.start(now);
+        self.stalls.poll_ended();
     }
 
-    #[inline]
+    /// Call it from the function that calls the handler: a report's stack ends at that frame.
+    #[inline(always)]
     pub fn handler_begins(&self, event: Event, cause: Cause, now: u64) -> Running {
+        self.stalls.handler_begins(event, cause);
         self.record().handler_since.set(now);
-        Running { suspect: Suspect::new(event, cause), since: now }
+        Running { handler: event.handler(), cause, since: now }
     }
 
     /// The event may have been freed. Returns true if this call itself took time, to write a
     /// report, so that `now` is out of date.
     #[inline]
     pub fn handler_ended(&self, running: Running, now: u64) -> bool {
-        let record = self.record();
+        let (record, duration) = (self.record(), now.saturating_sub(running.since));
         record.handler_since.set(0);
-        let is_timer = running.suspect.cause == Cause::Timer;
-        if is_timer { &record.timers_fired } else { &record.events }.add(1);
-        let duration = now.saturating_sub(running.since);
-        let stalled = duration > self.stall_threshold.get();
+        if running.cause == Cause::Timer { &record.timers_fired } else { &record.events }.add(1);
+        record.handlers.add(running.handler, duration);
+        let stalled = self.stalls.is_stall(duration);
         if stalled {
             record.stalls.add(1);
-            self.stalls.report(running.suspect, duration, now);
+            record.stall_time.add(duration);
+            self.stalls.report(running, now);
         }
         stalled
     }
@@ -145,15 +154,8 @@ impl Observer {
     }
 
     /// The status page: its content type and its body.
-    pub fn status(&self, format: Format, _: Cycle, now: u64) -> (&'static str, String) {
-        let slots = report::collect(self.zone.records(), now);
-        match format {
-            Format::Json => (json::CONTENT_TYPE, json::render(&slots)),
-            Format::Prometheus => (prometheus::CONTENT_TYPE, prometheus::render(slots)),
-        }
+    pub fn status(&self, format: Format, cycle: Cycle, now: u64) -> (&'static str, String) {
+        let names = &mut self.names.borrow_mut();
+        figures::render(Report::new(self.zone.records(), accept_queues(cycle), names, now), format)
     }
-}
-
-fn seconds(ns: u64) -> f64 {
-    ns as f64 / 1e9
 }

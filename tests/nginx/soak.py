@@ -287,7 +287,7 @@ class Soak:
             "timers were lost": sum(request not in fired for request in self.timers_owed),
             "timers fired twice": sum(count > 1 for count in fired.values()) + log.count("finished twice"),
             "workers crashed": len(re.findall(r"exited on signal (?!9)", log)),
-            "mistakes were logged": len(re.findall(r"\[(error|alert)\].* evcore: ", log)),
+            "mistakes were logged": len(re.findall(r"\[(error|alert)\].* evcore: (?!worker|reports)", log)),
         }
         return [f"{count} {what}" for what, count in faults.items() if count]
 

@@ -1,4 +1,4 @@
-"""Known stalls, timers and lateness, read back from the status page, the log and gdb."""
+"""Known stalls, timers and lateness, read back from the status page, Prometheus and gdb."""
 
 import json
 import os
@@ -7,13 +7,12 @@ import signal
 import subprocess
 import time
 import urllib.request
+from urllib.parse import quote
 
 import pytest
 
-from harness import ROOT, UNPACKED, WRAPPER, built_with, cpu_seconds, free_port, probe, receive, wait_for
-from peers import REPLY, Http2
-
-STALL = r"\[warn\].*evcore: worker stalled for (\d+) ms, ([\w ]+), event: (\w+), handler: (\w+) \((\S+)\+(0x\w+)\)(.*)"
+from harness import ROOT, UNPACKED, WRAPPER, built_with, free_port, is_running, receive, stopped, wait_for
+from peers import REPLY
 
 native = pytest.mark.skipif(bool(WRAPPER), reason="needs nginx itself as the process, at its own speed")
 
@@ -69,9 +68,10 @@ def test_known_figures_survive_a_reload_and_a_killed_worker(pair):
     assert figures() == expected
     wait_for(lambda: total(pair, "timers_armed", "active") <= 3)
     after = samples(pair)
-    assert after.keys() == before.keys()
-    assert all(after[series] >= before[series] for series in before if re.search("_(total|count|sum|bucket){", series))
-    assert {re.search(r'slot="(\d+)"', series)[1] for series in after} == {"0", "1"}
+    counters = [series for series in before if re.search("_(total|count|sum|bucket){", series) and "pid=" not in series]
+    assert all(after[series] >= before[series] for series in counters)
+    assert total(pair, "worker_restarts") == 1
+    assert set(re.findall(r'slot="(\d+)"', "".join(after))) == {"0", "1"}
 
 
 def test_a_worker_that_is_stuck_now_shows_from_another(pair):
@@ -102,78 +102,57 @@ def test_a_timeout_that_was_due_and_then_met_is_counted(nginx, upstream):
 
 
 @native
-@pytest.mark.parametrize("case", ["request", "upstream", "http2", "timer"])
-def test_a_stall_names_its_handler_and_its_client(nginx, upstream, h2_listen, case):
-    port, log = free_port(), "access_log access.log c;"
+def test_time_is_counted_by_handler(nginx):
+    server = nginx()
+    server.get("/ok?block=300")
+    server.get("/probe/arm?n=2&ms=1&timer_spin=100000")
+    wait_for(lambda: total(server, "timers_fired") == 2)
+    (slot,) = slots(server)
+    spent = slot["handler_seconds"]
+    assert spent["ngx_http_wait_request_handler"] >= 0.3 and spent["probe_count_handler"] >= 0.2
+    assert 0.5 <= slot["stall_seconds"] <= sum(spent.values()) <= slot["busy_seconds"]
+    series = 'nginx_evcore_handler_seconds_total{slot="0",handler="probe_count_handler"}'
+    assert samples(server)[series] == spent["probe_count_handler"]
+
+
+def test_each_process_has_its_pid_and_only_its_own_busy_time(nginx):
+    server = nginx(expect="signal 9")
+    server.get("/ok?block=2000")
+    (old,) = server.workers()
+    os.kill(old, signal.SIGKILL)
+    wait_for(lambda: not is_running(old))
+    (slot,), (new,) = slots(server), server.workers()
+    (process,) = slot["active"]["processes"]
+    assert process["pid"] == new and process["busy_seconds"] <= slot["busy_seconds"] - 2
+    assert slot["worker_restarts"] == 1
+    assert samples(server)[f'nginx_evcore_worker_info{{slot="0",state="active",pid="{new}"}}'] == 1
+
+
+def test_the_accept_queue_of_a_stopped_worker_shows_from_another(nginx, tmp_path):
+    port, unix = free_port(), f"server {{ listen unix:{tmp_path}/socket; }}"
     server = nginx(
-        events="evcore_stall_threshold 400ms;",
-        http=f"""log_format c $connection;
-                 server {{ {log} listen 127.0.0.1:{port} {h2_listen[0]}; {h2_listen[1]} return 200; }}""",
-        server=f"{log} location /p {{ proxy_pass http://127.0.0.1:{upstream.port}; }}",
+        workers=2,
+        events="evcore_balance off;",
+        http=f"server {{ listen 127.0.0.1:{port} reuseport backlog=99; }} {unix}",
     )
-    (worker,) = server.workers()
-    cpu_before = cpu_seconds(worker)
-    if case == "request":
-        server.get("/ok?block=500")
-        expected = ("off the CPU", "read", "ngx_http_wait_request_handler")
-    elif case == "upstream":
-        client = server.send("/p?reply_spin=500000")
-        upstream.accept().sendall(REPLY)
-        receive(client)
-        expected = ("computing", "read", "ngx_http_upstream_handler")
-    elif case == "http2":
-        client = Http2(port)
-        client.request("/")
-        client.status()
-        client.request("/?block=500")
-        client.status()
-        expected = ("off the CPU", "read", "ngx_http_v2_idle_handler")
-    else:
-        server.get("/probe/sleep?ms=10&reply_spin=500000")
-        expected = ("computing", "timer", "probe_wait_timer_handler")
-
-    msec, state, *found, path, offset, rest = server.logged(STALL).groups()
-    assert 500 <= int(msec) < 5000 and tuple(found) == expected[1:]
-    # On a busy machine, a handler that computes may well be off the CPU for most of its time.
-    was_starved = cpu_seconds(worker) - cpu_before < 0.7 * int(msec) / 1000
-    assert state == expected[0] or expected[0] == "computing" and was_starved
-    assert rest == f", connection: *{(server.directory / 'access.log').read_text().split()[-1]}"
-    assert subprocess.check_output(["addr2line", "-f", "-i", "-e", path, offset], text=True).split()[-2] == expected[2]
+    with stopped(server.ready_workers()[0]):
+        clients = [server.connect(port) for _ in range(40)]
+        queues = f'nginx_evcore_listener_queue{{address="127.0.0.1:{port}",slot="%d"}}'
+        wait_for(lambda: min(samples(server)[queues % slot] for slot in (0, 1)) == 0, "one queue to be emptied")
+        page = json.loads(server.get("/json"))
+    shared, *own = page["listeners"]
+    assert shared == {"address": f"127.0.0.1:{server.port}", "queue": 0, "queue_limit": shared["queue_limit"]}
+    assert [(listener["slot"], listener["queue_limit"]) for listener in own] == [(0, 99), (1, 99)]
+    assert 0 < sum(listener["queue"] for listener in own) < len(clients)
 
 
-@native
-@pytest.mark.parametrize("pool", [512, 112], ids=["log in a block", "log on its own"])
-def test_a_stall_names_a_client_whose_connection_the_handler_closed(nginx, pool):
-    scribble = "GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.perturb=165"
-    server = nginx(
-        wrapper=["env", scribble],
-        server=f"connection_pool_size {pool}; location /c {{ keepalive_timeout 0; return 200 $connection; }}",
-    )
-    number = server.get("/c?block=150")
-    assert server.logged(rf"stalled .*, connection: \*{number}\n")
-
-
-def test_a_stripped_handler_is_given_by_object_and_offset(nginx):
-    server = nginx(probe=probe("stock", "-s"))
-    server.get("/probe/arm?n=1&ms=1&timer_spin=200000")
-    assert server.logged(r"event: timer, handler: /\S+/module\.so\+0x[0-9a-f]+\n")
-
-
-@native
-def test_the_line_is_rate_limited_and_the_counter_is_not(nginx):
-    server = nginx(events="evcore_stall_threshold 15ms;")
-    for _ in range(30):
-        server.get("/ok?block=20")
-    assert total(server, "stalls") >= 30 and server.log.count("stalled") < 15
-    time.sleep(1.1)
-    server.get("/ok?block=20")
-    assert server.logged(r", \d+ earlier ones not logged")
-
-
-def test_the_threshold_can_be_off(nginx):
-    server = nginx(events="evcore_stall_threshold off;")
-    server.get("/ok?block=200")
-    assert total(server, "stalls") == 0 and "stalled" not in server.log
+def test_connections_and_accepts_are_counted_and_armed_timers_where_they_are_known(nginx, form):
+    server = nginx()
+    (before,) = slots(server)
+    clients = server.kept(20)
+    wait_for(lambda: 20 <= total(server, "connections", "active") - before["active"]["connections"] + 1 <= 22)
+    assert total(server, "accepts") > before["accepts"] + len(clients)
+    assert ("timers_armed" in before["active"]) == ("timers_armed" in server.get("/metrics")) == (form == "patched")
 
 
 def test_a_lingering_worker_is_shown_and_says_what_holds_it(nginx):
@@ -220,7 +199,7 @@ def test_the_pages_have_their_types_and_no_addresses(pair):
     for path, content_type in [("/json", "application/json"), ("/metrics", "text/plain; version=0.0.4; charset=utf-8")]:
         with urllib.request.urlopen(f"http://127.0.0.1:{pair.port}{path}") as response:
             assert response.headers["Content-Type"] == content_type
-            assert not re.search(r"0x|pid|(?<![.\d])\d{11}", response.read().decode())
+            assert not re.search(r"0x[0-9a-f]{8}|(?<![.\d])\d{11}", response.read().decode())
     page = pair.get("/metrics")
     assert re.search(
         r'^nginx_evcore_info{slot="1",state="active",version="[\d.]+",scheduling="\w+",timers="wheel"} 1$', page, re.M
@@ -233,25 +212,35 @@ def test_the_example_alerts():
 
 
 @native
-def test_prometheus_scrapes_it(nginx, spawn, tmp_path):
+def test_prometheus_answers_the_dashboard_and_alerts_when_every_worker_is_stuck(nginx, spawn, tmp_path):
     server, port = nginx(), free_port()
-    server.get("/ok?block=150")
     job = {"job_name": "nginx", "scrape_interval": "1s", "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}]}
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    rules = {"global": {"evaluation_interval": "1s"}, "rule_files": [str(ROOT / "examples/alerts.yml")]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]} | rules))
     options = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}", "--log.level=error"]
     spawn(UNPACKED / "usr/bin/prometheus", *options, f"--web.listen-address=127.0.0.1:{port}")
 
-    def query():
+    def query(expression):
+        expression = expression.replace("$instance", ".+").replace("$__rate_interval", "1m")
         try:
-            with urllib.request.urlopen(
-                f"http://127.0.0.1:{port}/api/v1/query?query=nginx_evcore_stalls_total"
-            ) as response:
+            with urllib.request.urlopen(f"http://127.0.0.1:{port}/api/v1/query?query={quote(expression)}") as response:
                 return json.load(response)["data"]["result"]
         except OSError:
             return None
 
-    (series,) = wait_for(query, "a scrape", 60)
-    assert series["metric"]["slot"] == "0" and int(series["value"][1]) >= 1
+    wait_for(lambda: query("rate(nginx_evcore_stalls_total[1m])"), "two scrapes", 60)
+    server.get("/ok?block=150")
+    dashboard = json.loads((ROOT / "examples/grafana.json").read_text())
+    expressions = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    assert len(expressions) > 10 and not [expression for expression in expressions if not query(expression)]
+    metric, label = re.findall(r"\w+", dashboard["templating"]["list"][1]["query"])[1:]
+    assert query(metric)[0]["metric"][label] == f"127.0.0.1:{server.port}"
+
+    # A metric that is misspelt in a rule would pass the rule's own test, and never fire.
+    assert all(map(query, re.findall(r"nginx_evcore_\w+", (ROOT / "examples/alerts.yml").read_text())))
+    wait_for(lambda: query('ALERTS{alertname="NginxWorkerStalled"}'), "the stall's alert")
+    with server.held():
+        wait_for(lambda: query('ALERTS{alertname="NginxNotAnswering"}'), "the alert that nginx does not answer")
 
 
 @native

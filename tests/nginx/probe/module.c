@@ -154,6 +154,7 @@ probe_handler(ngx_http_request_t *r)
     ngx_uint_t       i;
     probe_action_t  *action;
     probe_action_t  *tables[] = { probe_timer_actions, probe_mistake_actions,
+                                  probe_stall_actions,
                                   probe_worker_actions, NULL };
 
     name = memrchr(r->uri.data, '/', r->uri.len);

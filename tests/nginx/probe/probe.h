@@ -24,6 +24,7 @@ typedef struct {
 extern probe_action_t  probe_timer_actions[];
 extern probe_action_t  probe_mistake_actions[];
 extern probe_action_t  probe_worker_actions[];
+extern probe_action_t  probe_stall_actions[];
 
 extern ngx_uint_t      probe_naps;
 

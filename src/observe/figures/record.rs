@@ -3,6 +3,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+use super::handlers::HandlerTimes;
+
 /// The histograms' upper bounds. One more bucket takes the rest.
 pub const BOUNDS: [u64; 16] = {
     const US: u64 = 1_000;
@@ -32,17 +34,17 @@ pub const BOUNDS: [u64; 16] = {
 pub struct Figure(AtomicU64);
 
 impl Figure {
-    #[inline(always)]
+    #[inline]
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn set(&self, value: u64) {
         self.0.store(value, Relaxed);
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn add(&self, amount: u64) {
         self.set(self.get().wrapping_add(amount));
     }
@@ -70,7 +72,7 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    #[inline(always)]
+    #[inline]
     pub fn observe(&self, value: u64) {
         self.sum.add(value);
         self.buckets[BOUNDS.iter().take_while(|&&bound| value > bound).count()].add(1);
@@ -90,19 +92,23 @@ pub struct Stopwatch {
 }
 
 impl Stopwatch {
-    #[inline(always)]
+    #[inline]
     pub fn start(&self, now: u64) {
         self.since.store(now, Relaxed);
     }
 
     /// Returns the length of the spell that ends.
-    #[inline(always)]
+    #[inline]
     pub fn stop(&self, now: u64) -> u64 {
         let spell = self.spell(now);
         self.since.store(0, Relaxed);
         // A reader that sees the new total also sees the watch stopped, and so counts it once.
         self.total.store(self.total.load(Relaxed) + spell, Release);
         spell
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.since.load(Relaxed) != 0
     }
 
     pub fn read(&self, now: Option<u64>) -> u64 {
@@ -116,7 +122,7 @@ impl Stopwatch {
         self.total.store(self.read(None), Release);
     }
 
-    #[inline(always)]
+    #[inline]
     fn spell(&self, now: u64) -> u64 {
         match self.since.load(Relaxed) {
             0 => 0,
@@ -151,6 +157,12 @@ pub struct Record {
     pub timers_fired: Figure,
     pub timer_lateness: Histogram,
     pub stalls: Figure,
+    pub stall_time: Figure,
+    pub handlers: HandlerTimes,
+    /// The owners that died without giving it up. Whoever notices counts one.
+    pub(super) restarts: AtomicU64,
+    /// The busy time of the earlier owners.
+    pub(super) inherited_busy: Figure,
     modes: [AtomicBool; 3],
     /// The process that writes this record; 0 if none does.
     pub(super) owner: AtomicU32,
@@ -162,6 +174,14 @@ impl Record {
     pub const fn new() -> Record {
         // SAFETY: it is made of atomic integers and booleans.
         unsafe { std::mem::zeroed() }
+    }
+
+    /// How long the current handler has been running, or 0.
+    pub fn handler_time(&self, now: u64) -> u64 {
+        match self.handler_since.get() {
+            0 => 0,
+            since => now.saturating_sub(since),
+        }
     }
 
     pub fn set_modes(&self, modes: Modes) {
@@ -182,6 +202,7 @@ impl Record {
         self.connections.set(0);
         self.busy.inherit();
         self.idle.inherit();
+        self.inherited_busy.set(self.busy.read(None));
     }
 }
 

@@ -52,12 +52,11 @@ impl Zone {
 
     /// Takes a record of `slot` for this process; with `None`, a private one.
     pub fn claim(&self, slot: Option<u32>) {
-        self.release();
         let Some(slot) = slot else { return };
         let claimed = self.records.get().iter().find(|record| {
             let _ = record.slot.compare_exchange(0, slot + 1, AcqRel, Acquire);
             record.slot.load(Acquire) == slot + 1
-                && !is_owned(record)
+                && live_owner(record).is_none()
                 && record.owner.compare_exchange(0, std::process::id(), AcqRel, Acquire).is_ok()
         });
         match claimed {
@@ -81,25 +80,25 @@ impl Zone {
         );
     }
 
-    /// Every record ever used, with its slot and whether a live process owns it.
-    pub fn records(&self) -> impl Iterator<Item = (u32, &'static Record, bool)> {
+    /// Every record ever used, with its slot and the live process that owns it.
+    pub fn records(&self) -> impl Iterator<Item = (u32, &'static Record, Option<u32>)> {
         self.records.get().iter().map_while(|record| {
-            Some((record.slot.load(Acquire).checked_sub(1)?, record, is_owned(record)))
+            Some((record.slot.load(Acquire).checked_sub(1)?, record, live_owner(record)))
         })
     }
 }
 
 /// Also frees the record of a worker that was killed.
-fn is_owned(record: &Record) -> bool {
+fn live_owner(record: &Record) -> Option<u32> {
     let owner = record.owner.load(Acquire);
     if owner == 0 {
-        return false;
+        return None;
     }
     // SAFETY: signal 0 sends nothing; it only asks whether the process exists.
     let failed = unsafe { libc::kill(owner as libc::pid_t, 0) } != 0;
     let gone = failed && io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
-    if gone {
-        let _ = record.owner.compare_exchange(owner, 0, AcqRel, Acquire);
+    if gone && record.owner.compare_exchange(owner, 0, AcqRel, Acquire).is_ok() {
+        record.restarts.fetch_add(1, AcqRel);
     }
-    !gone
+    (!gone).then_some(owner)
 }
