@@ -126,7 +126,7 @@ fn function_at(elf: &Elf, offset: usize) -> Option<(String, Range<u64>)> {
 }
 
 /// This needs no file, so it works in a chroot and after an upgrade has replaced the files.
-fn exported_name(address: usize) -> Option<String> {
+pub fn exported_name(address: usize) -> Option<String> {
     // SAFETY: `Dl_info` is four pointers, and null is a value of each.
     let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
     // SAFETY: dladdr only compares the address with symbols' ranges, and `info` is writable.

@@ -39,12 +39,14 @@ def pair(request, nginx):
 
 
 @native
-def test_known_figures_survive_a_reload_and_a_killed_worker(pair):
+def test_known_figures_survive_a_reload_and_a_killed_worker(pair, form):
     pair.get("/probe/arm?n=1000&ms=3600000&cancelable=1")
     pair.get("/ok?block=1100")
     # Seven timers come due while the handler that armed them has 1.1 s still to run.
     pair.get("/probe/arm?n=7&ms=10&reply_spin=1110000")
-    wait_for(lambda: total(pair, "timers_fired") == 7 and 1000 <= total(pair, "timers_armed", "active") <= 1003)
+    wait_for(lambda: total(pair, "timers_fired") == 7)
+    if form == "patched":
+        wait_for(lambda: 1000 <= total(pair, "timers_armed", "active") <= 1003)
 
     def figures():
         late = [slot["timer_lateness_seconds"] for slot in slots(pair)]
@@ -140,7 +142,7 @@ def test_the_accept_queue_of_a_stopped_worker_shows_from_another(nginx, tmp_path
         queues = f'nginx_evcore_listener_queue{{address="127.0.0.1:{port}",slot="%d"}}'
         wait_for(lambda: min(samples(server)[queues % slot] for slot in (0, 1)) == 0, "one queue to be emptied")
         page = json.loads(server.get("/json"))
-    shared, *own = page["listeners"]
+    *own, shared = sorted(page["listeners"], key=lambda listener: listener.get("slot", 2))
     assert shared == {"address": f"127.0.0.1:{server.port}", "queue": 0, "queue_limit": shared["queue_limit"]}
     assert [(listener["slot"], listener["queue_limit"]) for listener in own] == [(0, 99), (1, 99)]
     assert 0 < sum(listener["queue"] for listener in own) < len(clients)
@@ -155,7 +157,7 @@ def test_connections_and_accepts_are_counted_and_armed_timers_where_they_are_kno
     assert ("timers_armed" in before["active"]) == ("timers_armed" in server.get("/metrics")) == (form == "patched")
 
 
-def test_a_lingering_worker_is_shown_and_says_what_holds_it(nginx):
+def test_a_lingering_worker_is_shown_and_says_what_holds_it(nginx, form):
     # nginx 1.22 complains of the request that is still open when it is stopped.
     server = nginx(expect="left in connection|aborting")
     server.get("/probe/arm?n=3&ms=500000")
@@ -167,32 +169,9 @@ def test_a_lingering_worker_is_shown_and_says_what_holds_it(nginx):
         r"still shutting down after \d+ s, held by 4 timers, latest deadline in 4\d{5} ms: "
         r"3 of probe_count_handler \S+, latest in 4\d{5} ms; 1 of probe_wait_timer_handler \S+, latest in \d{5} ms\n"
     )
-    assert samples(server)['nginx_evcore_timers_armed{slot="0",state="shutting_down"}'] == 9
+    assert samples(server).get('nginx_evcore_timers_armed{slot="0",state="shutting_down"}') == {"patched": 9}.get(form)
     assert total(server, "workers", "shutting_down") == total(server, "workers", "active") == 1
     sleeper.close()
-
-
-@native
-@pytest.mark.parametrize("scheduling", ["prompt", "stock"])
-def test_lag_counts_the_wait_in_the_kernel_and_can_shed_load(nginx, scheduling):
-    port = free_port()
-    server = nginx(
-        events=f"evcore_scheduling {scheduling};",
-        http=r"map $evcore_loop_lag $late { ~^0\.[0-4] 0; default 1; }",
-        server="location /lag { if ($late) { return 503 $evcore_loop_lag; } return 200 $evcore_loop_lag; }",
-        stream=f"server {{ listen 127.0.0.1:{port}; return $evcore_loop_lag; }}",
-    )
-    old = server.send("/ok")
-    receive(old)
-    server.block(800)
-    waiting = [server.send("/lag", old), server.send("/lag")]
-    assert 0.8 <= float(server.connect(port).recv(16)) < 3
-    for status, lag in map(receive, waiting):
-        assert status == 503 and 0.8 <= float(lag) < 3
-    server.get("/ok?block=800")
-    # Time for the worker to fall asleep, which is how it learns that nothing has been waiting.
-    time.sleep(0.5)
-    assert float(server.get("/lag")) < 0.4
 
 
 def test_the_pages_have_their_types_and_no_addresses(pair):

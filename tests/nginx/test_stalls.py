@@ -125,6 +125,7 @@ def test_lua(lua, where, call, line_number):
         line = report(server, STUCK)
     assert re.search(rf", lua: /\S+/app\.lua:{line_number} < content_by_lua\(nginx\.conf:\d+\):2, ", line)
     assert line.endswith(fields("/lua")) if where == "request" else ", event: timer" in line and "client" not in line
+    assert "ngx_http_lua_run_thread" in stack(line)
     if "execute" in call:
         assert ", blocked in wait4()" in line and "app.lua:8" in report(server)
     else:
@@ -177,7 +178,8 @@ def test_a_slow_file(nginx, call):
         line = report(server, STUCK)
         slow.write_bytes(b"x")
     assert f', blocked in {call}("{slow}"), ' in line and line.endswith(fields("/probe/read"))
-    assert in_order(stack(line), "^probe_read$", "^ngx_http_core_content_phase$", "^ngx_http_core_run_phases$")
+    callers = [frame for frame in stack(line)[1:] if frame != "..."]
+    assert callers[:4] == ["probe_read_slow", "probe_read", "ngx_http_core_content_phase", "ngx_http_core_run_phases"]
     assert receive(client) == (200, "1")
 
 

@@ -73,22 +73,17 @@ mod global {
     pub const TRACE_TABLE: std::ops::Range<usize> = 512..4096;
 }
 
-/// As `file:line`, the innermost first. Empty if no Lua is running.
-pub fn lines(memory: &Memory, registers: &Registers, loop_frame: usize) -> Vec<String> {
-    let lua = Coroutine::running(memory, registers.sp(), loop_frame);
-    lua.and_then(|lua| lua.lines(registers)).unwrap_or_default()
-}
-
-struct Coroutine<'a> {
+pub struct Coroutine<'a> {
     memory: &'a Memory,
     state: usize,
     /// Where the interpreter's C frame keeps the coroutine. The next instruction is kept beside it.
     slot: usize,
+    c_frame: usize,
 }
 
 impl Coroutine<'_> {
     /// A running coroutine and the interpreter's frame on the C stack point at each other.
-    fn running(memory: &Memory, sp: usize, loop_frame: usize) -> Option<Coroutine<'_>> {
+    pub fn running(memory: &Memory, sp: usize, loop_frame: usize) -> Option<Coroutine<'_>> {
         /// nginx enters Lua well within this depth.
         const DEEPEST: usize = 16 * 1024;
         const LARGEST_FRAME: usize = 256;
@@ -97,12 +92,25 @@ impl Coroutine<'_> {
         let first = sp.max(loop_frame.saturating_sub(DEEPEST)) / SLOT * SLOT;
         (first..loop_frame).step_by(SLOT).find_map(|slot| {
             let state = object(memory, memory.pointer(slot)?, state::TYPE)?;
-            let frame = memory.word(state + state::C_FRAME)? & !FLAGS;
-            (slot.checked_sub(frame)? < LARGEST_FRAME).then_some(Coroutine { memory, state, slot })
+            let c_frame = memory.word(state + state::C_FRAME)? & !FLAGS;
+            (slot.checked_sub(c_frame)? < LARGEST_FRAME).then_some(Coroutine {
+                memory,
+                state,
+                slot,
+                c_frame,
+            })
         })
     }
 
-    fn lines(&self, registers: &Registers) -> Option<Vec<String>> {
+    /// Where the interpreter's frame has its return address. Compiled code runs in that frame.
+    pub fn return_slot(&self) -> Option<usize> {
+        const ON_X86_64: usize = 9 * SLOT;
+
+        cfg!(target_arch = "x86_64").then_some(self.c_frame + ON_X86_64)
+    }
+
+    /// As `file:line`, the innermost first.
+    pub fn lines(&self, registers: &Registers) -> Option<Vec<String>> {
         let global = self.memory.pointer(self.state + state::GLOBAL)?;
         let doing = self.memory.u32(global + global::VM_STATE)? as i32;
         let (line, base) = match usize::try_from(doing) {

@@ -6,6 +6,7 @@
 //! [`Client`] the request. All of them read through [`Memory`], so a wrong guess gives nothing
 //! and cannot fault. None of the worker's code is called, and none of its data is written.
 
+mod call;
 mod hold;
 mod lua;
 mod registers;
@@ -18,6 +19,7 @@ use std::time::Duration;
 use crate::nginx::client::Client;
 use crate::nginx::memory::Memory;
 pub use hold::Holder;
+use lua::Coroutine;
 use registers::Registers;
 pub use stack::Frame;
 use syscall::Blocked;
@@ -64,10 +66,12 @@ impl Sample {
     }
 
     fn read(memory: &Memory, subject: Subject, registers: &Registers) -> Sample {
-        let stack = stack::unwind(memory, registers, subject.loop_frame);
+        let lua = Coroutine::running(memory, registers.sp(), subject.loop_frame);
+        let lua_return = lua.as_ref().and_then(Coroutine::return_slot);
+        let stack = stack::unwind(memory, registers, subject.loop_frame, lua_return);
         Sample {
             doing: None,
-            lua: lua::lines(memory, registers, subject.loop_frame),
+            lua: lua.and_then(|lua| lua.lines(registers)).unwrap_or_default(),
             client: Client::find(memory, subject.event, &stack.variables),
             stack: stack.frames,
         }

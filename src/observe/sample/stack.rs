@@ -6,9 +6,11 @@ use gimli::{
 };
 use rustc_hash::FxHashMap;
 
+use super::call::Call;
 use super::registers::{FRAME_POINTER, PRESERVED, RETURN_ADDRESS, Registers, SP};
 use crate::nginx::memory::{Memory, is_address};
 use crate::nginx::objects::{Object, with_object};
+use crate::nginx::symbols::exported_name;
 
 const WORD: usize = size_of::<usize>();
 
@@ -35,13 +37,22 @@ pub struct Stack {
     pub variables: Vec<usize>,
 }
 
-/// The stack from `registers` up to the frame that holds the address `loop_frame`.
-pub fn unwind(memory: &Memory, registers: &Registers, loop_frame: usize) -> Stack {
+/// The stack from `registers` up to the frame that holds the address `loop_frame`. If Lua is
+/// running, `lua_return` is where its interpreter's frame has its return address.
+pub fn unwind(
+    memory: &Memory,
+    registers: &Registers,
+    loop_frame: usize,
+    lua_return: Option<usize>,
+) -> Stack {
     let mut unwinder = Unwinder { memory, loop_frame, rules: FxHashMap::default(), steps: 0 };
     let mut stack = Stack::default();
     if let Err(stuck) = unwinder.follow(registers.clone(), &mut stack) {
         stack.frames.push(Frame::Gap);
-        let rest = unwinder.resume_above(&stuck).unwrap_or_default();
+        let rest = unwinder.search_above(&stuck, lua_return.unwrap_or(loop_frame));
+        let rest = rest
+            .or_else(|| unwinder.resume_at(lua_return.filter(|&slot| slot >= stuck.sp())?))
+            .unwrap_or_default();
         stack.frames.extend(rest.frames);
         stack.variables.extend(rest.variables);
     }
@@ -86,66 +97,50 @@ impl Unwinder<'_> {
             .as_ref()
     }
 
-    /// Code that PCRE or LuaJIT has compiled has no table, and the kernel does not tell a blocked
-    /// thread's frame pointer. Then look up the stack for a return address. Old ones lie about
-    /// there too, so believe only one whose call can have led here, and whose own callers lead
-    /// all the way to the loop.
-    fn resume_above(&mut self, stuck: &Registers) -> Option<Stack> {
+    /// Code that PCRE has compiled has no table, and the kernel does not tell a blocked thread's
+    /// frame pointer. Then look up the stack for a return address. Old ones lie about there too,
+    /// and may even lead to the loop, so believe only a call that is known to have led here.
+    fn search_above(&mut self, stuck: &Registers, end: usize) -> Option<Stack> {
         let function = self.rule_at(stuck.pc).map(|rule| rule.function);
-        let end = self.loop_frame.min(stuck.sp().saturating_add(LONGEST_SEARCH));
-        (stuck.sp()..end).step_by(WORD).find_map(|slot| {
-            let address = self.memory.pointer(slot)?;
-            self.rule_at(address - 1)?;
-            let mut frame = Registers::new(address - 1, slot + WORD);
-            frame.set(FRAME_POINTER, self.memory.word(slot.wrapping_sub(WORD)));
-            let mut stack = Stack::default();
-            let fits =
-                may_call(self.memory, address, function)? && self.follow(frame, &mut stack).is_ok();
-            fits.then_some(stack)
+        let is_generated = with_object(stuck.pc, |_| Some(())).is_none();
+        (stuck.sp()..end.min(stuck.sp().saturating_add(LONGEST_SEARCH))).step_by(WORD).find_map(
+            |slot| {
+                let address = self.memory.pointer(slot)?;
+                self.rule_at(address - 1)?;
+                match Call::before(self.memory, address)? {
+                    Call::To(target) if Some(target) == function => self.resume_at(slot),
+                    Call::Indirect if is_generated => self.resume_at(slot).filter(is_in_pcre),
+                    _ => None,
+                }
+            },
+        )
+    }
+
+    /// The callers from the return address in `slot` on, if they lead all the way to the loop.
+    fn resume_at(&mut self, slot: usize) -> Option<Stack> {
+        let pc = self.memory.pointer(slot)? - 1;
+        // The callee began by pushing registers, with the frame pointer somewhere among them.
+        (1..=PRESERVED.len()).find_map(|pushed| {
+            let (mut frame, mut stack) = (Registers::new(pc, slot + WORD), Stack::default());
+            frame.set(FRAME_POINTER, self.memory.word(slot - pushed * WORD));
+            self.follow(frame, &mut stack).ok().map(|()| stack)
         })
     }
+}
+
+/// PCRE enters compiled code within this many calls of a function that it exports.
+const PCRE_DEPTH: usize = 3;
+
+fn is_in_pcre(stack: &Stack) -> bool {
+    stack.frames.iter().take(PCRE_DEPTH).any(|&frame| {
+        matches!(frame, Frame::Code(pc) if exported_name(pc).is_some_and(|name| name.starts_with("pcre")))
+    })
 }
 
 /// Whether `pc` is in the same object as the event loop.
 fn is_ours(pc: usize) -> bool {
     let bias = |address| with_object(address, |object| Some(object.bias));
     bias(pc) == bias(is_ours as *const () as usize)
-}
-
-/// Whether the x86-64 instruction that ends at `end` calls `function`, or calls through a pointer.
-fn may_call(memory: &Memory, end: usize, function: Option<usize>) -> Option<bool> {
-    const CALL: u8 = 0xe8;
-    const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
-    const BND: &[u8] = &[0xf2];
-    const JUMP_THROUGH_MEMORY: &[u8] = &[0xff, 0x25];
-
-    // An instruction's last four bytes are the distance from its end.
-    let relative = |end: usize| Some(end.wrapping_add_signed(memory.u32(end - 4)? as i32 as isize));
-    let skip =
-        |at: usize, code: &[u8]| (memory.bytes(at, code.len())? == code).then(|| at + code.len());
-
-    if !cfg!(target_arch = "x86_64") {
-        return None;
-    }
-    if memory.byte(end - 5)? == CALL {
-        // A call into another object goes to a stub, which jumps on through a table.
-        let target = relative(end)?;
-        let stub = [ENDBR64, BND].iter().fold(target, |at, prefix| skip(at, prefix).unwrap_or(at));
-        let beyond = skip(stub, JUMP_THROUGH_MEMORY).and_then(|at| memory.word(relative(at + 4)?));
-        return Some(function? == beyond.unwrap_or(target));
-    }
-    // An indirect call is 0xff and then a byte that says where the pointer is, and so its length.
-    let length = |operand: u8| match operand {
-        0x10..=0x13 | 0x16 | 0x17 | 0xd0..=0xd7 => 2,
-        0x14 | 0x50..=0x53 | 0x55..=0x57 => 3,
-        0x54 => 4,
-        0x15 | 0x90..=0x93 | 0x95..=0x97 => 6,
-        0x94 => 7,
-        _ => 0,
-    };
-    let is_call =
-        |len| matches!(memory.array(end - len), Some([0xff, operand]) if length(operand) == len);
-    Some((2..=7).any(is_call))
 }
 
 /// How to get from the registers at one instruction to those of the function's caller.

@@ -14,12 +14,14 @@ static volatile sig_atomic_t  probe_signals;
 
 /* blocks in open() until the pipe "slow" has a writer, and in read() until it has data */
 
-static ngx_int_t
-probe_read(ngx_http_request_t *r)
+__attribute__((noinline)) static ssize_t
+probe_read_slow(void)
 {
     u_char    path[NGX_MAX_PATH], byte;
     ssize_t   n;
     ngx_fd_t  fd;
+
+    /* most of "path" keeps the return addresses that earlier handlers left */
 
     ngx_sprintf(path, "%Vslow%Z", &ngx_cycle->prefix);
 
@@ -27,7 +29,14 @@ probe_read(ngx_http_request_t *r)
     n = ngx_read_fd(fd, &byte, 1);
     ngx_close_file(fd);
 
-    return probe_reply(r, "%z", n);
+    return n;
+}
+
+
+static ngx_int_t
+probe_read(ngx_http_request_t *r)
+{
+    return probe_reply(r, "%z", probe_read_slow());
 }
 
 
