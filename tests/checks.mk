@@ -123,7 +123,7 @@ test-oldest-rust: packages stock $(CACHE)/rust-$(OLDEST_RUST)
 test-arm64: RUST_EXTRAS = rust-std-aarch64-unknown-linux-gnu=$(ARM64_RUST)
 test-arm64: packages $(CACHE)/rust-$(ARM64_RUST)
 	@scripts/need gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
-	PATH='$(CACHE)/rust-$(ARM64_RUST)/bin':"$$PATH" SEEDS=60 \
+	PATH='$(CACHE)/rust-$(ARM64_RUST)/bin':"$$PATH" SEEDS=0..60 \
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER='qemu-aarch64 -L /usr/aarch64-linux-gnu' \
 		cargo test -q --locked --target aarch64-unknown-linux-gnu

@@ -2,16 +2,24 @@
 
 use evcore_testhost::{differential, invariants};
 
+/// `SEEDS=FIRST..END` chooses others.
 fn run_seeds(check: fn(&[u8]) -> u64) -> u64 {
-    let seeds = std::env::var("SEEDS").map_or(400, |seeds| seeds.parse().unwrap());
-    let mut script = vec![0; 12_000];
-    (0..seeds)
-        .map(|seed| {
-            println!("seed {seed}");
-            fastrand::Rng::with_seed(seed).fill(&mut script);
-            check(&script)
-        })
-        .sum()
+    let seeds = std::env::var("SEEDS").unwrap_or("0..400".into());
+    let (first, end) = seeds.split_once("..").expect("SEEDS must be FIRST..END");
+    let (mut script, mut operations, mut failed) = (vec![0; 12_000], 0, Vec::new());
+    for seed in first.parse().unwrap()..end.parse().unwrap() {
+        fastrand::Rng::with_seed(seed).fill(&mut script);
+        match std::panic::catch_unwind(|| check(&script)) {
+            Ok(count) => operations += count,
+            Err(_) => {
+                println!("that was seed {seed}");
+                failed.push(seed);
+            }
+        }
+    }
+    assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
+    println!("{operations} operations");
+    operations
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Modules' mistakes, as far as a simulation can make them. tests/nginx has the rest.
 
 use std::cell::Cell;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
 use std::rc::Rc;
 
 use evcore_testhost::*;
@@ -11,16 +13,16 @@ fn counter() -> (Ev, Rc<Cell<usize>>) {
     (Ev::new(move |_| seen.set(seen.get() + 1)), count)
 }
 
-fn in_both_forms(test: impl Fn()) {
-    for tree in [false, true] {
-        let _sim = Sim::start(Config { tree, ..Config::PROMPT });
+fn in_every_store(test: impl Fn()) {
+    for (tree, ledger) in [(false, false), (true, false), (false, true), (true, true)] {
+        let _sim = Sim::start(Config { tree, ledger, ..Config::PROMPT });
         test();
     }
 }
 
 #[test]
 fn a_second_cancel_harms_no_other_timer() {
-    in_both_forms(|| {
+    in_every_store(|| {
         let (bystander, fired) = counter();
         let ev = Ev::new(|_| {}).arm(10);
         bystander.arm(10);
@@ -35,7 +37,7 @@ fn a_second_cancel_harms_no_other_timer() {
 
 #[test]
 fn timers_from_before_a_second_init_can_be_cancelled_and_armed_again() {
-    in_both_forms(|| {
+    in_every_store(|| {
         let old: Vec<_> = (0..9).map(|_| counter()).collect();
         old.iter().for_each(|(ev, _)| _ = ev.arm(10));
         timer_init();
@@ -56,7 +58,7 @@ fn timers_from_before_a_second_init_can_be_cancelled_and_armed_again() {
 
 #[test]
 fn extreme_delays_disturb_no_other_timer() {
-    in_both_forms(|| {
+    in_every_store(|| {
         let delays = [isize::MAX, 10, isize::MIN, -1, isize::MAX - 5, 1 << 32];
         let counts = delays.map(|delay| {
             let (ev, count) = counter();
@@ -88,35 +90,69 @@ fn a_wait_beyond_an_int_is_cut_to_one() {
 
 #[test]
 fn endless_rearming_ends_an_expiry_in_stock_order_too() {
-    let _sim = Sim::start(Config { stock: false, ..Config::STOCK });
+    let _sim = Sim::start(Config { prompt: false, ..Config::PROMPT });
     let ev = Ev::new(|ev| _ = ev.arm(0)).arm(0);
     expire();
     assert!(ev.is_armed());
 }
 
-#[cfg(ngx_debug)]
-mod with_debug {
+#[test]
+fn a_second_cancel_of_a_connections_timeout_harms_nothing() {
+    in_every_store(|| {
+        let ev = Conn::open(Role::Client, |_| {}).read().arm(10);
+        ev.cancel();
+        ev.cancel();
+        ev.arm(30);
+        run_for(40);
+        assert!(ev.timed_out());
+    });
+}
+
+fn zero_timer(ev: Ev) -> Ev {
+    ev.edit(|ev| {
+        // SAFETY: plain data, for which zero is a value.
+        ev.timer = unsafe { std::mem::zeroed() };
+        ev.set_timer_set(0);
+    })
+}
+
+#[test]
+fn without_the_ledger_a_broken_list_aborts_and_says_why() {
+    if let Ok(form) = std::env::var("BREAK_A_LIST") {
+        let _sim = Sim::start(if form == "module" { Config::MODULE } else { Config::PROMPT });
+        let timers = [(); 3].map(|()| Ev::new(|_| {}).arm(10));
+        run_for(1);
+        zero_timer(timers[1]);
+        return run_for(20);
+    }
+    for form in ["patched", "module"] {
+        let child = Command::new("sh")
+            .args(["-c", r#"ulimit -c 0; exec "$0" --nocapture a_broken_list_aborts"#])
+            .arg(std::env::current_exe().unwrap())
+            .env("BREAK_A_LIST", form)
+            .output()
+            .unwrap();
+        let log = String::from_utf8_lossy(&child.stderr);
+        assert_eq!(child.status.signal(), Some(libc::SIGABRT), "{log}");
+        assert!(log.contains("freed or overwritten while its timer was armed"), "{log}");
+    }
+}
+
+mod with_the_ledger {
     use super::*;
 
     /// Harms the middle one of three timers in a list, and checks that the others still fire.
     fn survives(harm: impl Fn(Ev)) {
-        for delay in [0, 10, 100_000] {
-            let _sim = Sim::start(Config::PROMPT);
+        for delay in [0, 10, 150_000] {
+            let _sim = Sim::start(Config { ledger: true, ..Config::PROMPT });
             let timers = [counter(), counter(), counter()];
             timers.iter().for_each(|(ev, _)| _ = ev.arm(delay));
+            run_for(u64::from(delay != 0));
             harm(timers[1].0);
             run_for(200_000);
             assert_eq!([timers[0].1.get(), timers[2].1.get()], [1, 1]);
             assert_eq!(find(), INFINITE);
         }
-    }
-
-    fn zero_timer(ev: Ev) -> Ev {
-        ev.edit(|ev| {
-            // SAFETY: plain data, for which zero is a value.
-            ev.timer = unsafe { std::mem::zeroed() };
-            ev.set_timer_set(0);
-        })
     }
 
     #[test]

@@ -31,7 +31,7 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 const HOUR: usize = 3_600_000;
-const LIBRARY: Config = Config { stock: false, ..Config::STOCK };
+const LIBRARY: Config = Config { prompt: false, ..Config::PROMPT };
 
 type Fired = Rc<RefCell<Vec<usize>>>;
 
@@ -55,7 +55,7 @@ fn equal_deadlines_keep_arming_order_while_a_big_bucket_is_on_its_way_down() {
     let _sim = Sim::start(LIBRARY);
     let (fired, deadline) = (Fired::default(), kernel::now() + 5 * HOUR);
     let mut armed = Vec::new();
-    for distance in [5 * HOUR, HOUR, 81_000, 79_000, 70_000, 69_999, 69_998, 1] {
+    for distance in [5 * HOUR, HOUR, 132_000, 130_000, 98_000, 97_999, 97_998, 1] {
         kernel::jump((deadline - distance - kernel::now()) as isize);
         expire();
         armed.extend((0..1000).map(|_| recorder(&fired).arm(distance).id()));
@@ -70,7 +70,7 @@ fn every_timer_fires_on_its_very_millisecond() {
     let _sim = Sim::start(Config { now: usize::MAX - 40_000, ..LIBRARY });
     let on_time = Rc::new(Cell::new(0));
     let delays =
-        (0..40).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]).chain(79_860..79_880);
+        (0..40).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]).chain(131_060..131_080);
     for delay in delays {
         let (deadline, on_time) = (kernel::now().wrapping_add(delay), on_time.clone());
         Ev::new(move |_| on_time.set(on_time.get() + usize::from(kernel::now() == deadline)))
@@ -108,15 +108,15 @@ fn a_slot_that_is_reused_a_lap_later_is_not_mistaken_for_the_old_deadline() {
     first.cancel();
     kernel::jump(20);
     expire();
-    first.arm(79_872 - 10);
+    first.arm(131_072 - 10);
     assert_eq!(find(), 4980);
 }
 
 #[test]
-#[cfg_attr(ngx_debug, ignore = "a debug build keeps a ledger")]
 fn nothing_allocates() {
     let _sim = Sim::start(Config::PROMPT);
-    let events: Vec<Ev> = (0..3000).map(|_| Ev::new(|_| {})).collect();
+    let own = (0..1000).map(|_| Conn::open(Role::Client, |_| {}).read());
+    let events: Vec<Ev> = (0..2000).map(|_| Ev::new(|_| {})).chain(own).collect();
     let before = ALLOCATIONS.get();
     for (n, ev) in events.iter().enumerate() {
         ev.arm(n * n).arm_prebuilt(n * n + 400);
@@ -145,6 +145,46 @@ fn the_move_to_tree_form_takes_timers_from_every_level() {
     assert_eq!(walk_tree(), events);
     let later = Ev::new(|_| {}).arm(2);
     assert_eq!(walk_tree()[2], later);
+}
+
+#[test]
+fn an_idle_worker_with_100_000_closed_connections_behind_it_goes_back_to_sleep() {
+    story::in_both_forms(Config { connections: 100_002, ..Config::PROMPT }, || {
+        let conns: Vec<Conn> = (0..100_000).map(|_| Conn::open(Role::Client, |_| {})).collect();
+        conns.iter().enumerate().for_each(|(n, conn)| _ = conn.read().arm(10_000 + n / 2));
+        run_for(1);
+        conns.into_iter().for_each(Conn::close);
+        story::take_polls();
+        run_for(100_000);
+        // Dropping the stand-ins takes some steps, with a poll between them that does not sleep.
+        let polls = story::take_polls();
+        let (last, steps) = polls.split_last().unwrap();
+        assert!(*last == -1 && steps.len() < 1000 && steps.iter().all(|&timeout| timeout == 0));
+    });
+}
+
+#[test]
+fn a_connections_timeout_that_moves_either_way_fires_once_at_its_last_deadline() {
+    for delays in [[1000, 5000], [5000, 1000], [1000, 40 * 24 * HOUR], [40 * 24 * HOUR, 1000]] {
+        story::in_both_forms(Config::PROMPT, || {
+            let ev = Conn::open(Role::Client, story::noting("timeout")).read();
+            let deadline = kernel::now() + delays[1];
+            delays.into_iter().for_each(|delay| _ = ev.arm(delay));
+            sleep_through();
+            assert_eq!((kernel::now(), story::times("timeout").len()), (deadline, 1));
+        });
+    }
+}
+
+#[test]
+fn a_connection_does_not_inherit_the_timeout_of_the_last_in_its_place() {
+    story::in_both_forms(Config::PROMPT, || {
+        let conn = story::awaiting(Role::Client, 100);
+        conn.close();
+        conn.reopen(Role::Client).read().arm(500);
+        run_for(1000);
+        assert_eq!((story::times("timeout"), story::take_polls()), (vec![500], vec![500, -1]));
+    });
 }
 
 #[test]

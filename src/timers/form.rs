@@ -1,6 +1,6 @@
 //! Starting the store, and moving its timers between the wheels and the tree.
 
-use super::arming::{EXACT_ARMINGS, Route};
+use super::arming::{EXACT_ARMINGS, Origin, Route};
 use super::ledger::Ledger;
 use super::lists::Lines;
 use super::note::{self, Kind, Note};
@@ -18,6 +18,7 @@ impl Timers {
         self.has_lazy_callers.set(false);
         self.is_scheduled.set(false);
         self.expiring.set(None);
+        self.origin.set(Origin::NOBODY);
         self.ledger.take();
         self.connections.set(ConnectionTable::EMPTY);
         self.set_form(Form::Uninitialised);

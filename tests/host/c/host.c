@@ -22,8 +22,7 @@ ngx_int_t            ngx_accept_disabled;
 ngx_queue_t          sim_delayed_events;
 ngx_uint_t           sim_always_posts;
 ngx_uint_t           sim_event_flags;
-
-static sig_atomic_t  sim_quit_signalled;
+sig_atomic_t         sim_quit_signalled;
 
 int sim_clock_gettime(int clock, struct timespec *time);
 int sim_epoll_wait(struct epoll_event *list, int size, int timeout);

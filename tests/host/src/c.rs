@@ -9,6 +9,8 @@ unsafe extern "C" {
     pub static mut ngx_event_timer_alarm: i32;
     pub static mut ngx_timer_resolution: usize;
     pub static mut ngx_quit: i32;
+    pub static mut sim_quit_signalled: i32;
+    pub static mut ngx_exiting: usize;
     pub static mut ngx_use_accept_mutex: usize;
     pub static mut ngx_accept_mutex_held: usize;
     pub static mut ngx_accept_mutex_delay: usize;

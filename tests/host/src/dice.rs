@@ -34,18 +34,20 @@ impl Dice {
 
     /// A length of time from any of the wheel's levels, often at the edge of one.
     pub fn span(&self) -> usize {
-        const LAP: usize = 2048 * 1024;
+        /// For the timeouts' wheels and the ticks': a bucket, the near level, and a lap of buckets.
+        const WHEELS: [[usize; 3]; 2] = [[1 << 15, 1 << 17, 1 << 25], [1 << 10, 1 << 12, 1 << 20]];
+        let [bucket, near, lap] = self.pick(&WHEELS);
         match self.below(10) {
             0 => self.below(3),
             1 | 2 => self.below(40),
             3 => 280 + self.below(40),
             4 => self.pick(&[60_000, 75_000]),
-            5 => self.below(160_000),
+            5 => self.below(2 * near),
             6 => {
-                self.pick(&[2048, 75_824, 77_824, 79_872, LAP, 2 * LAP, LAP + 79_872]) - 2
-                    + self.below(5)
+                let edges = [bucket, near - bucket, near, lap, 2 * lap, lap + near, 1 << 30];
+                self.pick(&edges) - 2 + self.below(5)
             }
-            7 => self.below(3 * LAP),
+            7 => self.below(3 * lap),
             8 => 3_600_000,
             _ => self.below(1 << 36),
         }

@@ -4,14 +4,18 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use ngx_evcore::exports::NGX_EVCORE_TIMER_PACING;
+
 use crate::dice::Dice;
 use crate::kernel::{self, Call};
 use crate::*;
 
 const TIMERS: usize = 40;
-const ROLES: [Role; 4] = [Role::Upstream, Role::Idle, Role::Busy, Role::Listener];
+const ROLES: [Role; 4] = [Role::Upstream, Role::Pooled, Role::Client, Role::Listener];
 /// Up to this far from the last expiry, the library must find the very deadline that stock does.
-const EXACT: usize = 75_000;
+const EXACT: usize = 90_000;
+/// The same where there are ticks, whose wheel is shorter.
+const EXACT_WITH_TICKS: usize = 1000;
 
 #[derive(Debug, PartialEq)]
 enum Seen {
@@ -39,6 +43,10 @@ struct Run {
     config: Config,
     /// Whether the loop is run. Only stock scheduling promises stock's order there.
     with_loop: bool,
+    /// Whether a quarter of the timers are marked as pacing.
+    with_ticks: bool,
+    /// The form under test, on stock's run too.
+    form: Form,
     timers: RefCell<Vec<Ev>>,
     conns: RefCell<Vec<Conn>>,
     seen: RefCell<Vec<Seen>>,
@@ -73,19 +81,28 @@ pub fn check(script: &[u8]) -> u64 {
 
 fn run(script: &[u8], stock: bool) -> (Vec<Seen>, u64) {
     let dice = Dice::new(script);
+    let (form, prompt) = (dice.pick(&[Form::Patched, Form::Module]), dice.one_in(2));
+    // A stand-in takes a key of 0 for no timer, so its clock must not wrap.
+    let edges =
+        if prompt { [10_000, 1 << 32, 1 << 31] } else { [5000, usize::MAX, usize::MAX / 2] };
     let config = Config {
-        stock,
-        prompt: dice.one_in(3),
+        form: if stock { Form::Stock } else { form },
+        prompt,
+        ledger: dice.one_in(8) && form == Form::Patched,
         tree: dice.one_in(8),
         timer_resolution: dice.pick(&[0, 0, 0, 100]),
         epoll: !dice.one_in(4),
-        wrapped: true,
+        wrapped: false,
         epoll_events: dice.pick(&[512, 3]),
         accept_mutex: dice.one_in(3),
-        now: dice.pick(&[5000, usize::MAX, isize::MAX as usize]) - dice.span() % 5000,
+        multi_accept: false,
+        connections: 64,
+        now: dice.pick(&edges) - dice.span() % 5000,
     };
     let _sim = Sim::start(config);
     let run = Rc::new(Run {
+        with_ticks: dice.one_in(2) && prompt,
+        form,
         dice,
         config,
         with_loop: !config.prompt,
@@ -99,9 +116,11 @@ fn run(script: &[u8], stock: bool) -> (Vec<Seen>, u64) {
         depth: Cell::new(0),
         operations: Cell::new(0),
     });
-    run.timers.replace((0..TIMERS).map(|_| Ev::new(run.handler())).collect());
-    if run.with_loop {
-        run.conns.replace((0..8).map(|n| Conn::open(ROLES[n % 4], run.handler())).collect());
+    run.conns.replace((0..8).map(|n| Conn::open(ROLES[n % 4], run.handler())).collect());
+    run.timers.replace((0..TIMERS).map(|_| run.new_timer()).collect());
+    for port in Port::ALL {
+        let handler = run.handler();
+        port.listen(move |_| handler(port.listener().read()));
     }
     while !run.dice.is_spent() {
         run.step();
@@ -114,6 +133,15 @@ fn run(script: &[u8], stock: bool) -> (Vec<Seen>, u64) {
 }
 
 impl Run {
+    fn new_timer(self: &Rc<Run>) -> Ev {
+        let ev = Ev::new(self.handler());
+        if self.is_tick(ev) { ev.mark(NGX_EVCORE_TIMER_PACING) } else { ev }
+    }
+
+    fn is_tick(&self, ev: Ev) -> bool {
+        self.with_ticks && ev.id() % 4 == 0
+    }
+
     fn handler(self: &Rc<Run>) -> impl Fn(Ev) + 'static {
         let run = self.clone();
         move |ev| {
@@ -152,13 +180,16 @@ impl Run {
                 expire();
                 self.expired_at.set(Some(kernel::now()));
             }
-            25 => self.see(
-                ev.post(dice.pick(&[Posted::Now, Posted::Accept, Posted::Next, Posted::Private])),
-                false,
-            ),
+            25 => {
+                // After the module's iteration nginx looks at the accept queue once more, so what
+                // a handler posts there can run an iteration sooner than on stock.
+                let queues = [Posted::Now, Posted::Next, Posted::Private, Posted::Accept];
+                let is_sooner = self.form == Form::Module && self.depth.get() != 0;
+                self.see(ev.post(dice.pick(&queues[..4 - usize::from(is_sooner)])), false);
+            }
             26 => process(dice.pick(&[Posted::Now, Posted::Private])),
             27 if dice.one_in(4) => move_next(),
-            27 if dice.one_in(32) => {
+            27 if dice.one_in(32) && (self.form == Form::Patched || self.is_tree.get()) => {
                 self.seen.borrow_mut().push(Seen::NoTimersLeft(no_timers_left()))
             }
             28 if self.is_tree.get() || dice.one_in(128) => {
@@ -168,7 +199,7 @@ impl Run {
                     .borrow_mut()
                     .push(Seen::Tree(walk_tree().into_iter().map(Ev::id).collect()));
             }
-            29 if self.with_loop => self.disturb_connection(),
+            29 => self.disturb_connection(),
             30 | 31 if self.with_loop && self.depth.get() == 0 => self.iterate(),
             _ => {}
         }
@@ -176,7 +207,7 @@ impl Run {
 
     fn any_event(&self) -> Ev {
         let ev = self.dice.pick(&self.timers.borrow());
-        if !self.with_loop || !self.dice.one_in(8) {
+        if !self.dice.one_in(4) {
             return ev;
         }
         let conn = self.dice.pick(&self.conns.borrow());
@@ -190,10 +221,28 @@ impl Run {
             4 => self.dice.span().wrapping_neg(),
             _ => self.dice.span(),
         };
+        let delay = if self.config.prompt { self.without_ties(ev, delay) } else { delay };
         if self.dice.one_in(8) {
             self.target.set(kernel::now().wrapping_add(delay));
         }
-        self.see(if self.dice.one_in(2) { ev.arm(delay) } else { ev.arm_prebuilt(delay) }, false);
+        // Prompt scheduling spares connections the lazy rule, where it can.
+        let is_spared = self.config.prompt && ev.is_armed() && !ev.get().data.is_null();
+        let is_direct = self.dice.one_in(2) && !is_spared;
+        self.see(if is_direct { ev.arm(delay) } else { ev.arm_prebuilt(delay) }, false);
+    }
+
+    /// Prompt scheduling keeps arming order only among ticks, and among modules' timeouts. So each
+    /// of those kinds, and each connection's event, gets deadlines that no other has.
+    fn without_ties(&self, ev: Ev, delay: usize) -> usize {
+        let is_own = |key: usize| match () {
+            _ if !ev.get().data.is_null() => key % 64 == ev.id() % 16 * 4 + 3,
+            _ if self.is_tick(ev) => key % 4 == 2,
+            _ => key % 4 < 2,
+        };
+        if delay as isize <= 0 {
+            return delay;
+        }
+        (delay..).find(|delay| is_own(kernel::now() + delay)).unwrap()
     }
 
     /// Frees an event, and allocates another in its place.
@@ -201,7 +250,7 @@ impl Run {
         if let Some(place) = self.timers.borrow_mut().iter_mut().find(|place| **place == ev) {
             ev.withdraw();
             ev.free();
-            *place = Ev::new(self.handler());
+            *place = self.new_timer();
         }
     }
 
@@ -243,20 +292,21 @@ impl Run {
         use libc::{EPOLLERR, EPOLLHUP, EPOLLIN, EPOLLOUT, EPOLLRDHUP};
         let dice = &self.dice;
         let conns = self.conns.borrow().clone();
-        kernel::with(|kernel| {
-            for conn in conns.into_iter().filter(|conn| conn.is_open() && dice.one_in(2)) {
-                let events = dice.pick(&[
-                    EPOLLIN,
-                    EPOLLOUT,
-                    EPOLLIN | EPOLLOUT,
-                    EPOLLIN | EPOLLRDHUP,
-                    EPOLLERR,
-                    EPOLLHUP,
-                ]);
-                kernel.inputs.push((0, conn, events as u32));
-            }
-            kernel.mutex_is_elsewhere = dice.one_in(3);
-        });
+        if dice.one_in(4) {
+            kernel::arrive(dice.pick(&Port::ALL), 0, 0);
+        }
+        for conn in conns.into_iter().filter(|conn| conn.is_open() && dice.one_in(2)) {
+            let events = dice.pick(&[
+                EPOLLIN,
+                EPOLLOUT,
+                EPOLLIN | EPOLLOUT,
+                EPOLLIN | EPOLLRDHUP,
+                EPOLLERR,
+                EPOLLHUP,
+            ]);
+            kernel::report(conn, events, 0);
+        }
+        kernel::with(|kernel| kernel.mutex_is_elsewhere = dice.one_in(3));
         if dice.one_in(8) {
             kernel::back_off(2);
         }
@@ -288,7 +338,8 @@ impl Run {
 
     fn see_wait_at(&self, msec: usize, now: usize) {
         let since = self.expired_at.get().map_or(EXACT, |at| now.wrapping_sub(at));
-        let exact = if self.config.tree { INFINITE } else { EXACT.saturating_sub(since) };
+        let reach = if self.with_ticks { EXACT_WITH_TICKS } else { EXACT };
+        let exact = if self.config.tree { INFINITE } else { reach.saturating_sub(since) };
         self.seen.borrow_mut().push(Seen::Wait { msec, exact });
     }
 

@@ -1,37 +1,51 @@
-//! Events and connections, with closures for handlers.
+//! Events, with closures for handlers.
 
-use std::cell::{Cell, RefCell};
-use std::mem::zeroed;
+use std::any::Any;
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use ngx_evcore::exports::*;
 use ngx_evcore::nginx::sys::*;
 
-use crate::process::{cycle, is_stock, queue};
-use crate::{CONNECTIONS, Posted, c, kernel};
+use crate::process::{cycle, form, queue};
+use crate::{Form, Posted, c};
 
-type Handler = Rc<dyn Fn(Ev)>;
+pub(crate) type Handler = Rc<dyn Fn(Ev)>;
 
 thread_local! {
     /// By `ev.index`: the handler, and the event if it is on the heap.
     static EVENTS: RefCell<Vec<(Handler, Option<Ev>)>> = const { RefCell::new(Vec::new()) };
-    static OPENED: Cell<usize> = const { Cell::new(0) };
-    static NUMBER: Cell<u64> = const { Cell::new(0) };
+    static FAILURE: RefCell<Option<Box<dyn Any + Send>>> = const { RefCell::new(None) };
 }
 
 pub(crate) fn free_all() {
-    // SAFETY: see `Sim`. The next simulation starts the store again, and never sees these.
-    EVENTS
-        .take()
-        .into_iter()
-        .flat_map(|(_, ev)| ev)
-        .for_each(|ev| unsafe { libc::free(ev.0.cast()) });
-    OPENED.set(0);
+    for ev in EVENTS.take().into_iter().flat_map(|(_, ev)| ev) {
+        // SAFETY: see `Sim`. The next simulation starts the store again, and never sees these.
+        unsafe { libc::free(ev.0.cast()) }
+    }
+    FAILURE.take();
 }
 
-unsafe extern "C" fn trampoline(ev: *mut ngx_event_t) {
+/// Runs a test's closure from inside C, which no panic may cross. After one, nothing more runs.
+pub(crate) fn shielded(run: impl FnOnce()) {
+    if FAILURE.with_borrow(Option::is_none) {
+        FAILURE.set(catch_unwind(AssertUnwindSafe(run)).err());
+    }
+}
+
+/// Goes on with a panic that [`shielded`] has caught.
+pub(crate) fn rethrow() {
+    if let Some(failure) = FAILURE.take() {
+        resume_unwind(failure);
+    }
+}
+
+/// `N` keeps the copies apart, since the library tells handlers by their addresses.
+unsafe extern "C" fn trampoline<const N: usize>(ev: *mut ngx_event_t) {
+    std::hint::black_box(N);
     let handler = EVENTS.with_borrow(|events| events[Ev(ev).id()].0.clone());
-    handler(Ev(ev));
+    shielded(|| handler(Ev(ev)));
 }
 
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -45,14 +59,14 @@ impl Ev {
         ev.register(Rc::new(handler), Some(ev))
     }
 
-    fn register(self, handler: Handler, owned: Option<Ev>) -> Ev {
+    pub(crate) fn register(self, handler: Handler, owned: Option<Ev>) -> Ev {
         let index = EVENTS.with_borrow_mut(|events| {
             events.push((handler, owned));
             events.len() - 1
         });
         self.edit(|ev| {
             ev.index = index;
-            ev.handler = Some(trampoline);
+            ev.handler = Some(trampoline::<0>);
             // SAFETY: see `Sim`.
             ev.log = unsafe { (*cycle()).log };
         })
@@ -62,6 +76,13 @@ impl Ev {
     pub fn on(self, handler: impl Fn(Ev) + 'static) -> Ev {
         EVENTS.with_borrow_mut(|events| events[self.id()].0 = Rc::new(handler));
         self
+    }
+
+    /// Gives the event one of four C functions for its handler. A module's event starts with the
+    /// first, and a connection's with the second.
+    pub fn in_function(self, which: usize) -> Ev {
+        let functions = [trampoline::<0>, trampoline::<1>, trampoline::<2>, trampoline::<3>];
+        self.edit(|ev| ev.handler = Some(functions[which]))
     }
 
     /// Overwrites and frees an event that is neither armed nor posted.
@@ -93,6 +114,14 @@ impl Ev {
         self.get().timer_set() != 0
     }
 
+    pub fn is_posted(self) -> bool {
+        self.get().posted() != 0
+    }
+
+    pub fn key(self) -> usize {
+        self.get().timer.key
+    }
+
     /// Reads and clears `timedout`.
     pub fn timed_out(self) -> bool {
         let timed_out = self.get().timedout() != 0;
@@ -109,28 +138,28 @@ impl Ev {
     pub fn arm(self, delay: usize) -> Ev {
         // SAFETY: see `Sim`.
         unsafe {
-            (if is_stock() { c::stock_add_timer } else { ngx_event_add_timer })(self.0, delay)
+            (if is_unpatched() { c::stock_add_timer } else { ngx_event_add_timer })(self.0, delay)
         };
         self
     }
 
     pub fn cancel(self) {
         // SAFETY: see `Sim`.
-        unsafe { (if is_stock() { c::stock_del_timer } else { ngx_event_del_timer })(self.0) }
+        unsafe { (if is_unpatched() { c::stock_del_timer } else { ngx_event_del_timer })(self.0) }
     }
 
     /// Arms as a module built against stock headers does.
     pub fn arm_prebuilt(self, delay: usize) -> Ev {
         // SAFETY: see `Sim`.
         unsafe {
-            (if is_stock() { c::stock_add_timer } else { c::prebuilt_add_timer })(self.0, delay)
+            (if is_unpatched() { c::stock_add_timer } else { c::prebuilt_add_timer })(self.0, delay)
         };
         self
     }
 
     pub fn cancel_prebuilt(self) {
         // SAFETY: see `Sim`.
-        unsafe { (if is_stock() { c::stock_del_timer } else { c::prebuilt_del_timer })(self.0) }
+        unsafe { (if is_unpatched() { c::stock_del_timer } else { c::prebuilt_del_timer })(self.0) }
     }
 
     pub fn post(self, posted: Posted) -> Ev {
@@ -144,118 +173,13 @@ impl Ev {
         if self.is_armed() {
             self.cancel();
         }
-        if self.get().posted() != 0 {
+        if self.is_posted() {
             // SAFETY: see `Sim`.
             unsafe { c::stock_delete_posted_event(self.0) }
         }
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Debug)]
-pub enum Role {
-    /// A connection that this worker opened.
-    Upstream,
-    /// A client's connection, between requests.
-    Idle,
-    /// A client's connection with a request under way.
-    Busy,
-    Listener,
-    /// A datagram listener on this real socket.
-    Datagrams(i32),
-}
-
-#[derive(Clone, Copy, PartialEq, Debug)]
-pub struct Conn(pub *mut ngx_connection_t);
-
-impl Conn {
-    /// Opens a connection whose two events are active and share a handler.
-    pub fn open(role: Role, handler: impl Fn(Ev) + 'static) -> Conn {
-        let index = OPENED.replace(OPENED.get() + 1);
-        assert!(index < CONNECTIONS);
-        // SAFETY: see `Sim`.
-        unsafe {
-            let (cycle, handler) = (&*cycle(), Rc::new(handler));
-            let conn = Conn(cycle.connections.add(index));
-            (*conn.0).read = cycle.read_events.add(index);
-            (*conn.0).write = cycle.write_events.add(index);
-            for ev in [conn.read(), conn.write()] {
-                ev.edit(|ev| *ev = zeroed()).register(handler.clone(), None);
-            }
-            conn.reopen(role)
-        }
-    }
-
-    /// What `ngx_get_connection` does with a closed connection.
-    pub fn reopen(self, role: Role) -> Conn {
-        // SAFETY: plain data, for which zero is a value.
-        static mut LISTENING: ngx_listening_t = unsafe { zeroed() };
-        NUMBER.set(NUMBER.get() + 1);
-        // SAFETY: see `Sim`.
-        unsafe {
-            LISTENING.backlog = 511;
-            let c = &mut *self.0;
-            *c = ngx_connection_t {
-                read: c.read,
-                write: c.write,
-                fd: i32::MAX,
-                number: NUMBER.get(),
-                ..zeroed()
-            };
-            c.listening =
-                if role == Role::Upstream { std::ptr::null_mut() } else { &raw mut LISTENING };
-            c.set_reusable((role == Role::Idle).into());
-            if let Role::Datagrams(fd) = role {
-                (c.fd, c.type_) = (fd, libc::SOCK_DGRAM);
-            }
-        }
-        for (ev, write) in [(self.read(), 0), (self.write(), 1)] {
-            ev.edit(|ev| {
-                let instance = 1 - ev.instance();
-                // SAFETY: plain data, for which zero is a value.
-                *ev = ngx_event_t {
-                    index: ev.index,
-                    handler: ev.handler,
-                    log: ev.log,
-                    ..unsafe { zeroed() }
-                };
-                ev.data = self.0.cast();
-                ev.set_instance(instance);
-                ev.set_active(1);
-                ev.set_write(write);
-                ev.set_accept(
-                    (write == 0 && matches!(role, Role::Listener | Role::Datagrams(_))).into(),
-                );
-            });
-        }
-        self
-    }
-
-    pub fn of(ev: Ev) -> Conn {
-        Conn(ev.get().data.cast())
-    }
-
-    pub fn close(self) {
-        for ev in [self.read(), self.write()] {
-            ev.withdraw();
-            ev.edit(|ev| ev.set_active(0));
-        }
-        // SAFETY: see `Sim`.
-        unsafe { (*self.0).fd = -1 };
-        kernel::forget(self);
-    }
-
-    pub fn is_open(self) -> bool {
-        // SAFETY: see `Sim`.
-        unsafe { (*self.0).fd != -1 }
-    }
-
-    pub fn read(self) -> Ev {
-        // SAFETY: see `Sim`.
-        Ev(unsafe { (*self.0).read })
-    }
-
-    pub fn write(self) -> Ev {
-        // SAFETY: see `Sim`.
-        Ev(unsafe { (*self.0).write })
-    }
+fn is_unpatched() -> bool {
+    form() != Form::Patched
 }

@@ -2,11 +2,12 @@
 //! that it works, or a poll sleeps.
 
 use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::rc::Rc;
 
 use ngx_evcore::nginx::sys::ngx_cycle_t;
 
-use crate::{Config, Conn, c};
+use crate::{Config, Conn, Port, c, events};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Call {
@@ -25,10 +26,17 @@ pub struct Kernel {
     next_alarm: u64,
     /// A poll sleeps no further than this.
     pub limit: u64,
-    /// Edge-triggered input: when it comes, where, and its epoll flags.
-    pub inputs: Vec<(u64, Conn, u32)>,
-    /// Level-triggered input.
-    pub levels: Vec<(Conn, Rc<dyn Fn() -> bool>)>,
+    /// Edge-triggered input, by when it comes and then by number: where, and its epoll flags.
+    inputs: BTreeMap<(u64, u64), (Conn, u32)>,
+    sent: u64,
+    /// For each [`Port`], when its connections or datagrams come, with their tags.
+    pub waiting: [VecDeque<(u64, usize)>; 2],
+    /// When each port was last reported, and so went to the back of the list.
+    reported_at: [u64; 2],
+    /// The connections of the last poll, other than the listeners.
+    pub reported: Vec<Conn>,
+    /// Is shown each poll's timeout.
+    pub before_poll: Option<Rc<dyn Fn(i32)>>,
     /// The next poll is stopped for this many microseconds, and then fails with EINTR.
     pub interrupt: Option<u64>,
     pub mutex_is_elsewhere: bool,
@@ -87,12 +95,30 @@ pub fn work(micros: u64) {
 
 /// Input comes on a connection, this many microseconds from now.
 pub fn send(conn: Conn, after: u64) {
-    with(|kernel| kernel.inputs.push((kernel.micros + after, conn, libc::EPOLLIN as u32)));
+    report(conn, libc::EPOLLIN, after);
 }
 
-/// A connection is readable whenever this says so.
-pub fn readable_while(conn: Conn, is_readable: impl Fn() -> bool + 'static) {
-    with(|kernel| kernel.levels.push((conn, Rc::new(is_readable))));
+pub fn report(conn: Conn, events: i32, after: u64) {
+    with(|kernel| {
+        kernel.sent += 1;
+        kernel.inputs.insert((kernel.micros + after, kernel.sent), (conn, events as u32));
+    });
+}
+
+/// A connection or a datagram comes to a listener, whose handler is given `tag`.
+pub fn arrive(port: Port, after: u64, tag: usize) {
+    with(|kernel| {
+        let (time, waiting) = (kernel.micros + after, &mut kernel.waiting[port as usize]);
+        waiting.insert(waiting.partition_point(|other| other.0 <= time), (time, tag));
+    });
+}
+
+pub(crate) fn take_arrival(port: Port) -> Option<usize> {
+    with(|kernel| {
+        let waiting = &mut kernel.waiting[port as usize];
+        waiting.front().filter(|first| first.0 <= kernel.micros)?;
+        waiting.pop_front().map(|first| first.1)
+    })
 }
 
 pub fn back_off(iterations: isize) {
@@ -100,8 +126,14 @@ pub fn back_off(iterations: isize) {
     unsafe { c::ngx_accept_disabled = iterations }
 }
 
-pub(crate) fn forget(conn: Conn) {
-    with(|kernel| kernel.inputs.retain(|input| input.1 != conn));
+/// Drops the unreported input that comes on a connection by `micros`, as reading it does.
+pub(crate) fn forget(conn: Conn, micros: u64) {
+    with(|kernel| kernel.inputs.retain(|key, input| input.0 != conn || key.0 > micros));
+}
+
+pub(crate) fn set_errno(errno: i32) {
+    // SAFETY: errno is this thread's.
+    unsafe { *libc::__errno_location() = errno };
 }
 
 pub(crate) fn stop_after(msec: u64) -> u64 {
@@ -122,26 +154,35 @@ impl Kernel {
         }
     }
 
+    fn next_arrival(&self, port: Port) -> Option<u64> {
+        let first = self.waiting[port as usize].front()?;
+        (port.listener().read().get().active() != 0).then_some(first.0)
+    }
+
+    /// In the order in which they became ready.
     fn take_ready(&mut self, room: usize) -> Vec<(Conn, u32)> {
-        let levels = self
-            .levels
-            .iter()
-            .filter(|(conn, is_readable)| conn.read().get().active() != 0 && is_readable());
-        let mut ready: Vec<_> =
-            levels.map(|level| (level.0, libc::EPOLLIN as u32)).take(room).collect();
-        self.inputs.sort_by_key(|input| input.0);
-        self.inputs.retain(|&(time, conn, events)| {
-            if time > self.micros {
-                return true;
+        let mut ready = Vec::new();
+        for port in Port::ALL {
+            let time = self.next_arrival(port).filter(|&time| time <= self.micros);
+            if let Some(time) = time.filter(|_| ready.len() < room) {
+                let last = std::mem::replace(&mut self.reported_at[port as usize], self.micros);
+                ready.push((time.max(last), port.listener(), libc::EPOLLIN as u32));
             }
-            match ready.iter().position(|report| report.0 == conn) {
-                Some(index) => ready[index].1 |= events,
-                None if ready.len() < room => ready.push((conn, events)),
-                None => return true,
+        }
+        let (mut places, listeners) = (HashMap::new(), ready.len());
+        while let Some(input) = self.inputs.first_entry().filter(|it| it.key().0 <= self.micros) {
+            let (time, (conn, events)) = (input.key().0, *input.get());
+            let place = *places.entry(conn.0).or_insert(ready.len());
+            match ready.get_mut(place) {
+                Some(report) => report.2 |= events,
+                None if place < room => ready.push((time, conn, events)),
+                None => break,
             }
-            false
-        });
-        ready
+            input.remove();
+        }
+        self.reported = ready[listeners..].iter().map(|report| report.1).collect();
+        ready.sort_by_key(|report| report.0);
+        ready.into_iter().map(|(_, conn, events)| (conn, events)).collect()
     }
 
     /// `None` for EINTR.
@@ -158,7 +199,9 @@ impl Kernel {
             return Some(ready);
         }
         let expiry = u64::try_from(timeout).map_or(u64::MAX, |msec| self.micros + 1000 * msec);
-        let input = self.inputs.first().map_or(u64::MAX, |input| input.0);
+        let arrivals = Port::ALL.into_iter().filter_map(|port| self.next_arrival(port));
+        let input = arrivals.chain(self.inputs.keys().next().map(|key| key.0)).min();
+        let input = input.unwrap_or(u64::MAX);
         let alarm = if self.alarm_every == 0 { u64::MAX } else { self.next_alarm };
         let wake = expiry.min(input).min(alarm).min(self.limit.max(self.micros));
         self.pass(wake - self.micros);
@@ -168,9 +211,11 @@ impl Kernel {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sim_epoll_wait(list: *mut libc::epoll_event, room: i32, timeout: i32) -> i32 {
+    if let Some(watch) = with(|kernel| kernel.before_poll.clone()) {
+        events::shielded(|| watch(timeout));
+    }
     let Some(ready) = with(|kernel| kernel.poll(room as usize, timeout)) else {
-        // SAFETY: errno is this thread's.
-        unsafe { *libc::__errno_location() = libc::EINTR };
+        set_errno(libc::EINTR);
         return -1;
     };
     for (index, &(conn, events)) in ready.iter().enumerate() {
@@ -182,15 +227,8 @@ unsafe extern "C" fn sim_epoll_wait(list: *mut libc::epoll_event, room: i32, tim
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn sim_clock_gettime(clock: i32, time: *mut libc::timespec) -> i32 {
-    let (micros, offset) = with(|kernel| (kernel.micros, kernel.offset));
-    let (tv_sec, tv_nsec) = if clock == libc::CLOCK_MONOTONIC_COARSE {
-        // A 4 ms tick, on the same scale as nginx's clock.
-        let msec = offset.wrapping_add(micros as usize / 4000 * 4);
-        ((msec / 1000) as i64, (msec % 1000 * 1_000_000) as i64)
-    } else {
-        ((micros / 1_000_000) as i64, (micros % 1_000_000 * 1000) as i64)
-    };
+unsafe extern "C" fn sim_clock_gettime(_: i32, time: *mut libc::timespec) -> i32 {
+    let (tv_sec, tv_nsec) = ((micros() / 1_000_000) as i64, (micros() % 1_000_000 * 1000) as i64);
     // SAFETY: the caller passes a writable timespec.
     unsafe { time.write(libc::timespec { tv_sec, tv_nsec }) };
     0
@@ -218,7 +256,9 @@ extern "C" fn ngx_trylock_accept_mutex(_: *mut ngx_cycle_t) -> isize {
 #[unsafe(no_mangle)]
 extern "C" fn sim_unlock() {
     with(|kernel| {
-        kernel.calls.push(Call::Unlock);
-        kernel.locked = false;
+        // nginx's unlock does nothing unless this process has the lock.
+        if std::mem::take(&mut kernel.locked) {
+            kernel.calls.push(Call::Unlock);
+        }
     });
 }

@@ -1,0 +1,180 @@
+//! Light clients do not wait for heavy ones, and nobody waits over twice as long as on stock.
+
+use crate::prelude::*;
+
+type Waits = Rc<RefCell<Vec<u64>>>;
+
+/// A client whose requests cost `micros`, and who asks again `pause` after each answer. Returns
+/// how long each request has waited, in microseconds.
+fn client(micros: u64, pause: u64) -> Waits {
+    let (waits, asked) = (Waits::default(), Cell::new(elapsed()));
+    let seen = waits.clone();
+    request(0, move |ev| {
+        seen.borrow_mut().push(elapsed() - asked.get());
+        work(micros);
+        asked.set(elapsed() + pause);
+        send(Conn::of(ev), pause);
+    });
+    waits
+}
+
+/// Leaves out the first requests, of which nothing was known.
+fn longest(waits: &Waits) -> u64 {
+    *waits.borrow()[3..].iter().max().expect("the client starved")
+}
+
+#[test]
+fn a_cheap_client_does_not_wait_for_expensive_ones() {
+    let wait = |config| {
+        let _sim = start(config);
+        flood("heavy", 200, 500);
+        let waits = client(10, 1000);
+        run_for(1000);
+        longest(&waits)
+    };
+    assert!(wait(Config::STOCK) > 90_000);
+    for wait in [Config::PROMPT, Config::MODULE].map(wait) {
+        assert!(wait <= 1000, "{wait}");
+    }
+}
+
+#[test]
+fn a_rare_client_does_not_wait_although_its_requests_cost_the_same() {
+    in_both_forms(Config::PROMPT, || {
+        flood("heavy", 100, 200);
+        let waits = client(200, 100_000);
+        run_for(1500);
+        assert!(longest(&waits) <= 1000, "{waits:?}");
+    });
+}
+
+#[test]
+fn alike_clients_keep_the_kernels_order() {
+    in_every_mode(|| {
+        let waits: Vec<Waits> = (0..100).map(|_| client(200, 100)).collect();
+        run_for(500);
+        // Their first requests are judged as newcomers'.
+        for wait in waits.iter().flat_map(|waits| waits.take().split_off(7)) {
+            assert!((19_500..=20_100).contains(&wait), "{wait}");
+        }
+    });
+}
+
+#[test]
+fn nothing_overtakes_while_the_worker_keeps_up() {
+    in_both_forms(Config::PROMPT, || {
+        let clients = [("heavy", 400), ("heavy", 400), ("heavy", 400), ("light", 5)];
+        for (name, micros) in clients {
+            let conn = Conn::open(Role::Client, move |_| {
+                note(name);
+                work(micros);
+            });
+            (0..20).for_each(|round| send(conn, 1500 * round));
+        }
+        run_for(40);
+        assert_eq!(order(), ["heavy", "light"].repeat(20));
+    });
+}
+
+#[test]
+fn cheap_requests_on_many_connections_do_not_starve_a_handshake() {
+    let wait = |config| {
+        let _sim = start(config);
+        flood("cheap", 1000, 10);
+        let handshakes: Vec<Waits> = (0..10).map(|_| client(3000, 100)).collect();
+        run_for(600);
+        handshakes.iter().map(longest).max().unwrap()
+    };
+    let [stock, patched, module] = [Config::STOCK, Config::PROMPT, Config::MODULE].map(wait);
+    assert!(patched.max(module) <= 2 * stock, "{stock}, {patched}, {module}");
+}
+
+#[test]
+fn fresh_connections_gain_at_most_half() {
+    in_both_forms(Config::PROMPT, || {
+        flood("kept alive", 100, 500);
+        run_for(300);
+        // Each looks light, for it has no history, and together they could fill the worker.
+        for _ in 0..4 {
+            request(0, |ev| {
+                note("fresh");
+                work(100);
+                Conn::of(ev).close();
+                send(Conn::of(ev).reopen(Role::Client), 0);
+            });
+        }
+        run_for(500);
+        let fresh = 100 * times("fresh").len();
+        assert!((200_000..=255_000).contains(&fresh), "{fresh}");
+    });
+}
+
+#[test]
+fn a_new_light_client_does_not_wait_for_a_storm_of_handshakes() {
+    in_both_forms(Config { multi_accept: true, ..Config::PROMPT }, || {
+        Port::Stream.listen(|tag| {
+            let handler = move |_| if tag == 0 { work(3000) } else { note("light") };
+            request(0, handler).read().in_function(2 + tag);
+            work(10);
+        });
+        (0..200).for_each(|_| arrive(Port::Stream, 0, 0));
+        [100_000, 200_000].into_iter().for_each(|after| arrive(Port::Stream, after, 1));
+        run_for(700);
+        assert!(matches!(times("light")[..], [100..=110, 200..=210]), "{:?}", times("light"));
+    });
+}
+
+#[test]
+fn a_reply_takes_the_lane_of_its_client() {
+    in_both_forms(Config::PROMPT, || {
+        let proxied = |reply_costs: u64| {
+            let (client, waits) = (request(0, |_| {}), Waits::default());
+            let asked = Rc::new(Cell::new(0));
+            let (seen, asked_at) = (waits.clone(), asked.clone());
+            let upstream = Conn::open(Role::Upstream, move |ev| {
+                ev.cancel();
+                seen.borrow_mut().push(elapsed() - asked_at.get());
+                work(reply_costs);
+                send(client, 100);
+            });
+            client.read().on(move |_| {
+                work(5);
+                asked.set(elapsed());
+                upstream.read().arm(60_000);
+                send(upstream, 100);
+            });
+            waits
+        };
+        let heavy: Vec<Waits> = (0..100).map(|_| proxied(500)).collect();
+        let light = proxied(5);
+        run_for(600);
+        let later = light.take().split_off(20);
+        assert!(later.iter().all(|&wait| wait <= 3000), "{later:?}");
+        assert!(longest(&heavy[0]) > 10_000);
+    });
+}
+
+/// Work of `msec` in all, which gives way whenever it is asked to.
+fn download(msec: u64) {
+    let left = Cell::new(10 * msec);
+    request(0, move |ev| {
+        while left.replace(left.get().saturating_sub(1)) != 0 {
+            work(100);
+            if should_yield() {
+                Conn::of(ev).write().post(Posted::Next);
+                return;
+            }
+        }
+        note("downloaded");
+    });
+}
+
+#[test]
+fn a_light_client_does_not_wait_for_work_that_gives_way() {
+    in_every_mode(|| {
+        download(200);
+        let waits = client(10, 1000);
+        run_for(190);
+        assert!(longest(&waits) <= 600, "{waits:?}");
+    });
+}
