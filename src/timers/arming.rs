@@ -256,7 +256,7 @@ impl Timers {
         let (node, mut key) = (event.timer(), host().now().wrapping_add(delay));
         if !self.journal.write(event.address(), key, delay) {
             key = self.catch_up().wrapping_add(delay);
-            self.journal.write(event.address(), key, 0);
+            self.journal.write_checked(event.address(), key, delay);
         }
         node.set_key(key);
         self.file_stand_in(event, key);
@@ -291,12 +291,12 @@ impl Timers {
         let is_connections = self.connections.get().owns(event.address());
 
         // A timer that is armed from a reading of the clock never has to move. A connection's
-        // gets a line all the same, with no delay, so that the worker hears of it.
+        // gets a line all the same, so that the worker hears of it.
         let start = if delay > 0 || is_connections { self.catch_up() } else { 0 };
         let key = if delay > 0 { start } else { host().now() }.wrapping_add_signed(delay);
         node.set_key(key);
         if is_connections {
-            self.journal.write(event.address(), key, 0);
+            self.journal.write_checked(event.address(), key, delay as Msec);
             self.has_lazy_callers.set(self.has_lazy_callers.get() || route == Route::Hook);
         }
         let is_timeout_of_connection = is_connections && note.kind == Kind::Timeout;

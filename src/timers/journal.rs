@@ -66,6 +66,12 @@ impl Journal {
         true
     }
 
+    /// For a timer that counts from the reading just made, which has left room.
+    pub fn write_checked(&self, address: usize, key: Msec, delay: Msec) {
+        self.write(address, key, delay);
+        self.checked.set(self.len.get());
+    }
+
     /// How far the last reading of the true clock is ahead of nginx's `now`.
     #[inline]
     pub fn lead(&self, now: Msec) -> Msec {
@@ -83,14 +89,20 @@ impl Journal {
 
 impl Timers {
     /// Closes the journal of a handler that ended at `now`. Shows `visit` the connection and the
-    /// direction of each of their own events that it armed. Returns false if some were not shown.
+    /// direction of each of their own events that it armed, and the time from which that counts.
+    /// Returns false if some were not shown.
     #[inline]
-    pub fn handler_ended(&'static self, now: Msec, mut visit: impl FnMut(usize, bool)) -> bool {
+    pub fn handler_ended(
+        &'static self,
+        now: Msec,
+        mut visit: impl FnMut(usize, bool, Msec),
+    ) -> bool {
         self.move_timers_armed_before(now);
         let connections = self.connections.get();
         for line in &self.journal.lines[..self.journal.len.get()] {
-            if let Some((index, is_write)) = connections.locate(line.get().address) {
-                visit(index, is_write);
+            let Line { address, key, delay } = line.get();
+            if let Some((index, is_write)) = connections.locate(address) {
+                visit(index, is_write, key.wrapping_sub(delay));
             }
         }
         self.journal.clear(now);
@@ -138,8 +150,9 @@ impl Timers {
         for line in &journal.lines[journal.checked.get()..journal.len.get()] {
             let Line { address, key, delay } = line.get();
             let whole = now.wrapping_add(delay);
-            if delay != 0 && before(key, whole) && self.form.get() == Form::Wheel {
+            if before(key, whole) && self.form.get() == Form::Wheel {
                 self.postpone(address, key, whole);
+                line.set(Line { address, key: whole, delay });
             }
         }
     }

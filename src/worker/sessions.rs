@@ -28,7 +28,7 @@ struct Slot {
     partner: u32,
     /// For an upstream, how much had been sent to it.
     sent: u32,
-    /// When its read and its write timer were last seen to be armed.
+    /// From when its read and its write timer count, as last seen.
     armed_at: [u32; 2],
     is_upstream: bool,
     was_reported: bool,
@@ -113,9 +113,9 @@ impl Sessions {
         began: Msec,
     ) {
         let now = host().now();
-        let has_seen_all = timers.handler_ended(now, |index, is_write| {
+        let has_seen_all = timers.handler_ended(now, |index, is_write, start| {
             let slot = self.current(index);
-            slot.armed_at[usize::from(is_write)] = now as u32;
+            slot.armed_at[usize::from(is_write)] = start as u32;
             if let Some(session) =
                 origin.session().filter(|&session| slot.is_upstream && session as usize != index)
             {
@@ -157,7 +157,8 @@ impl Sessions {
     fn count_from(&self, index: usize, began: u32, ended: u32) {
         for (is_write, armed_at) in [false, true].into_iter().zip(self.slots[index].armed_at) {
             let event = self.table.event(index, is_write);
-            let is_recent = |time: &u32| began.wrapping_sub(*time) < LAZY_DELAY;
+            let is_recent =
+                |time: &u32| ended.wrapping_sub(*time) < LAZY_DELAY + ended.wrapping_sub(began);
             if armed_at != ended && event.timer_set() {
                 if let Some(armed_at) = [armed_at, self.overflowed_at].into_iter().find(is_recent) {
                     extend(event, ended.wrapping_sub(armed_at) as Msec);

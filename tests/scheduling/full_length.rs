@@ -120,3 +120,17 @@ fn a_skipped_rearming_counts_from_the_upstreams_input_too() {
         assert_eq!(times("timeout"), [350]);
     });
 }
+
+#[test]
+fn a_skipped_rearming_counts_although_the_first_handler_went_on_working() {
+    in_every_mode(|| {
+        trickling(&[0, 150], 200, |input, rearm| {
+            rearm();
+            // This reads the clock, so the timeout no longer moves to the handler's end.
+            Ev::new(|_| {}).arm(1);
+            work(if input == 0 { 40_000 } else { 0 });
+        });
+        run_for(1000);
+        assert_eq!(times("timeout"), [350]);
+    });
+}
