@@ -160,7 +160,10 @@ impl Sessions {
             let is_recent =
                 |time: &u32| ended.wrapping_sub(*time) < LAZY_DELAY + ended.wrapping_sub(began);
             if armed_at != ended && event.timer_set() {
-                if let Some(armed_at) = [armed_at, self.overflowed_at].into_iter().find(is_recent) {
+                // One that was armed unnoted may be as old as the lazy rule allows.
+                let oldest =
+                    is_recent(&self.overflowed_at).then(|| began.wrapping_sub(LAZY_DELAY - 1));
+                if let Some(armed_at) = Some(armed_at).filter(is_recent).or(oldest) {
                     extend(event, ended.wrapping_sub(armed_at) as Msec);
                 }
             }

@@ -134,3 +134,17 @@ fn a_skipped_rearming_counts_although_the_first_handler_went_on_working() {
         assert_eq!(times("timeout"), [350]);
     });
 }
+
+#[test]
+fn a_skipped_rearming_counts_among_handlers_that_arm_more_than_is_noted() {
+    let arm_many = || (0..200).for_each(|_| _ = Conn::open(Role::Client, |_| {}).read().arm(900));
+    in_every_mode(|| {
+        trickling(&[0, 190], 200, move |input, rearm| {
+            rearm();
+            (input == 0).then(arm_many);
+        });
+        request(100, move |_| arm_many());
+        run_for(1000);
+        assert!(matches!(times("timeout")[..], [390..690]), "{:?}", times("timeout"));
+    });
+}
