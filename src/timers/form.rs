@@ -153,6 +153,21 @@ impl Timers {
         }
     }
 
+    /// Lets an armed timeout run longer than its note has room for, by moving its key. Returns
+    /// false, and does nothing, for a tick or for `grace` that [`super::extend`] can give.
+    #[inline]
+    pub fn move_for_long_grace(&'static self, event: Event, grace: Msec) -> bool {
+        let (node, key) = (event.timer(), event.timer().key());
+        let is_long = grace > Note::MAX_SPAN.into() && Note::of(node).kind != Kind::Tick;
+        if is_long {
+            self.delete(node);
+            node.set_key(key.wrapping_add(grace));
+            Note { span: 0, ..Note::of(node) }.write(node);
+            self.restore(node);
+        }
+        is_long
+    }
+
     /// Puts back a timer that was armed before the store started again.
     fn restore(&'static self, node: Node) {
         let event = node.event();

@@ -128,7 +128,7 @@ impl Sessions {
             self.overflowed_at = now as u32;
         }
         if timers.has_lazy_callers() {
-            self.allow_for_lazy_rule(address, began as u32, now as u32);
+            self.allow_for_lazy_rule(timers, address, began as u32, now as u32);
         }
     }
 
@@ -136,25 +136,31 @@ impl Sessions {
     /// cuts a peer that trickles. Any handler of a session may have tried one. So a timeout of a
     /// connection that made progress counts from that handler, and errs by being late.
     #[inline]
-    fn allow_for_lazy_rule(&mut self, address: usize, began: u32, ended: u32) {
+    fn allow_for_lazy_rule(
+        &mut self,
+        timers: &'static Timers,
+        address: usize,
+        began: u32,
+        ended: u32,
+    ) {
         if let Some((index, _)) = self.table.locate(address) {
-            self.count_from(index, began, ended);
+            self.count_from(timers, index, began, ended);
             let Slot { partner, is_upstream, .. } = self.slots[index];
             // A client's timeout guards the whole session. An upstream's guards only that one.
             if let Some(partner) = partner.checked_sub(1).map(|partner| partner as usize) {
                 let sent = self.table.get(partner).sent() as u32;
                 if is_upstream || std::mem::replace(&mut self.slots[partner].sent, sent) != sent {
-                    self.count_from(partner, began, ended);
+                    self.count_from(timers, partner, began, ended);
                 }
             }
         }
         while let Some(index) = self.progressed.pop() {
-            self.count_from(index, began, ended);
+            self.count_from(timers, index, began, ended);
         }
     }
 
     #[inline]
-    fn count_from(&self, index: usize, began: u32, ended: u32) {
+    fn count_from(&mut self, timers: &'static Timers, index: usize, began: u32, ended: u32) {
         for (is_write, armed_at) in [false, true].into_iter().zip(self.slots[index].armed_at) {
             let event = self.table.event(index, is_write);
             let is_recent =
@@ -164,7 +170,12 @@ impl Sessions {
                 let oldest =
                     is_recent(&self.overflowed_at).then(|| began.wrapping_sub(LAZY_DELAY - 1));
                 if let Some(armed_at) = Some(armed_at).filter(is_recent).or(oldest) {
-                    extend(event, ended.wrapping_sub(armed_at) as Msec);
+                    let grace = ended.wrapping_sub(armed_at) as Msec;
+                    if timers.move_for_long_grace(event, grace) {
+                        self.slots[index].armed_at[usize::from(is_write)] = ended;
+                    } else {
+                        extend(event, grace);
+                    }
                 }
             }
         }

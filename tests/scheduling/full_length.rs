@@ -148,3 +148,15 @@ fn a_skipped_rearming_counts_among_handlers_that_arm_more_than_is_noted() {
         assert!(matches!(times("timeout")[..], [390..690]), "{:?}", times("timeout"));
     });
 }
+
+#[test]
+fn a_skipped_rearming_counts_after_a_handler_of_seconds() {
+    in_every_mode(|| {
+        trickling(&[0, 100], 200, |input, rearm| {
+            work(3_000_000 * input as u64);
+            rearm();
+        });
+        run_for(5000);
+        assert_eq!(times("timeout"), [3300]);
+    });
+}
