@@ -109,6 +109,12 @@ impl Timers {
         !self.journal.has_overflowed.take()
     }
 
+    /// Between handlers: whether a timer has been armed outside any.
+    #[inline]
+    pub fn has_open_journal(&self) -> bool {
+        self.journal.len.get() != 0 && self.is_scheduled.get()
+    }
+
     /// Before the wheels move inside a handler, after which a listed timer might not be found.
     #[inline]
     pub(super) fn check_journal(&'static self) {

@@ -8,6 +8,7 @@
 use super::{Worker, follow_ups, nginx};
 use crate::nginx::{Cycle, INFINITE, Msec, host};
 use crate::scheduler::MS;
+use crate::timers::Origin;
 
 /// What stock's code has done by the time that it polls.
 #[derive(Clone, Copy)]
@@ -60,7 +61,7 @@ impl Worker {
     fn iterate(&'static self, cycle: Cycle, before: BeforePoll) {
         self.cycle.set(Some(cycle));
         // Between iterations nginx does next to nothing, except at start-up and at shutdown.
-        if !self.has_begun.get() || nginx().exiting() != 0 {
+        if !self.has_begun.get() || nginx().exiting() != 0 || self.timers.has_open_journal() {
             self.resume_after_nginx();
         }
         if self.is_prompt() {
@@ -84,6 +85,7 @@ impl Worker {
                 self.timers.begin_scheduling(stale.max(0) as Msec);
             }
             self.update_nginx_clock();
+            self.sessions.borrow_mut().handler_ended(&self.timers, 0, Origin::NOBODY, host().now());
         }
         self.has_begun.set(true);
     }

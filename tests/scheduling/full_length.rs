@@ -160,3 +160,14 @@ fn a_skipped_rearming_counts_after_a_handler_of_seconds() {
         assert_eq!(times("timeout"), [3300]);
     });
 }
+
+#[test]
+fn a_timer_that_is_armed_outside_any_handler_does_not_count_from_the_next_one() {
+    in_every_mode(|| {
+        run_for(1);
+        awaiting(Role::Upstream, 1000);
+        request(900, |_| {});
+        run_for(3000);
+        assert_eq!(times("timeout"), [1001]);
+    });
+}
