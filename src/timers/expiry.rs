@@ -329,7 +329,7 @@ impl Timers {
             .fold(INFINITE, Msec::min);
         if !self.lines.are_empty() {
             soonest = Lines::ALL
-                .map(|line| wait_until(self.lines.first(line).map(Node::key)))
+                .map(|line| wait_until(self.lines.first(line).map(note::due)))
                 .into_iter()
                 .fold(soonest, Msec::min);
         }

@@ -198,3 +198,20 @@ fn should_yield_under_a_listener_counts_from_each_datagram() {
         assert_eq!((order(), times("goes on").len()), (vec!["goes on", "yields", "goes on"], 5));
     });
 }
+
+#[test]
+fn a_timeout_that_a_late_datagram_has_lengthened_lets_the_worker_sleep() {
+    let _sim = start(Config::MODULE);
+    let session = Conn::open(Role::Session, noting("timeout")).read();
+    Port::Datagrams.listen(move |tag| {
+        if tag % 9 == 0 {
+            note_progress(session.arm(50));
+        }
+    });
+    arrive(Port::Datagrams, 0, 0);
+    block(1, 100);
+    (1..10).for_each(|tag| arrive(Port::Datagrams, 10_000, tag));
+    run_for(500);
+    assert_eq!(times("timeout"), [151]);
+    assert!(take_polls().len() < 20);
+}
