@@ -223,7 +223,7 @@ impl Timers {
         self.take(self.first_in_tree(horizons.for_timer(false, false), |node| {
             let is_connections = self.connections.get().owns(node.event().address());
             let is_due = !before(horizons.for_timer(is_connections, false), note::due(node));
-            let waits = is_due && awaits_datagrams(node);
+            let waits = is_due && Note::of(node).kind != Kind::Tick && awaits_datagrams(node);
             self.awaits_datagrams_in_tree.set(self.awaits_datagrams_in_tree.get() || waits);
             is_due && !waits
         }))

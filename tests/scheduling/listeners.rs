@@ -215,3 +215,22 @@ fn a_timeout_that_a_late_datagram_has_lengthened_lets_the_worker_sleep() {
     assert_eq!(times("timeout"), [151]);
     assert!(take_polls().len() < 20);
 }
+
+#[test]
+fn a_tick_that_a_datagram_armed_comes_before_later_timeouts_in_the_tree() {
+    in_both_forms(Config { tree: true, ..Config::PROMPT }, || {
+        let slow = |_| {
+            note("tick");
+            work(1000);
+        };
+        Port::Datagrams.listen(move |tag| {
+            (0..tag).for_each(|_| _ = Ev::new(slow).mark(PACING).arm(40));
+            arrive(Port::Datagrams, 0, 0);
+        });
+        arrive(Port::Datagrams, 0, 5);
+        block(1, 100);
+        awaiting(Role::Upstream, 50);
+        run_for(110);
+        assert_eq!(order(), ["tick", "timeout"]);
+    });
+}
