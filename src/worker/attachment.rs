@@ -53,7 +53,13 @@ impl Worker {
         };
         self.iterate(cycle, BeforePoll { has_mutex, limit });
         if self.timers.is_tree() {
-            self.timers.tree().hide_until_posted(nginx().posted_events());
+            // No handler may run while the tree is hidden, so whatever is posted goes behind.
+            let (posted, left) =
+                (nginx().posted_events(), self.take_all(nginx().posted_accept_events()));
+            left.append(posted);
+            self.timers.tree().hide_until_posted(posted);
+            posted.append(left);
+            self.spare_queues.borrow_mut().push(left);
         }
     }
 

@@ -76,3 +76,14 @@ fn timeouts_still_wait_for_their_answers() {
         assert_eq!(order(), ["answer"]);
     });
 }
+
+#[test]
+fn a_timer_is_not_lost_that_is_armed_from_what_an_iteration_left_posted() {
+    let _sim = start(Config { prompt: false, tree: true, ..Config::MODULE });
+    let arming = |name| Ev::new(move |_| _ = Ev::new(noting(name)).arm(10));
+    let (accept, posted) = (arming("accept"), arming("posted"));
+    let last = Ev::new(move |_| _ = (accept.post(Posted::Accept), posted.post(Posted::Now)));
+    request(0, move |_| _ = last.post(Posted::Delayed));
+    run_for(50);
+    assert_eq!((times("accept").len(), times("posted").len()), (1, 1));
+}
