@@ -213,3 +213,11 @@ fn a_host_with_other_layouts_is_refused_by_the_fields_name() {
     let (result, log) = sim.attach_changed(|host| host.version = c"0.0.1".as_ptr());
     assert!(result == -1 && log[0].contains("version 0.0.1"), "{log:?}");
 }
+
+#[test]
+fn a_timeout_that_has_moved_weeks_away_causes_no_wake_up_where_it_was() {
+    story::in_both_forms(Config::PROMPT, || {
+        Conn::open(Role::Client, |_| {}).read().arm(10).arm(40 * 24 * HOUR);
+        assert!(find() > 24 * HOUR);
+    });
+}

@@ -345,9 +345,11 @@ impl Timers {
         let (node, filed) = (event.timer(), stand_ins.time_of(stand_in));
         if Note::of(node).kind == Kind::StandIn && node.key() != 0 {
             let due = note::due(node);
-            // One that is too far off to be filed at its deadline moves only when it comes due.
-            let is_too_far =
-                || due.wrapping_sub(host().now()) > MAX_USUAL_DELAY && before(host().now(), filed);
+            // One that is too far off to be filed at its deadline moves only as its place nears.
+            let is_too_far = || {
+                due.wrapping_sub(host().now()) > MAX_USUAL_DELAY
+                    && before(host().now().wrapping_add(MAX_USUAL_DELAY / 2), filed)
+            };
             if !before(filed, due) || is_too_far() {
                 return Some(event);
             }
