@@ -192,7 +192,9 @@ impl<Work> Scheduler<Work> {
             Lane::Heavy | Lane::Bulk if head(Lane::Light).is_some() && self.light.allows() => {
                 Lane::Light
             }
-            Lane::Heavy if head(Lane::Bulk).is_some() && self.bulk.allows() => Lane::Bulk,
+            Lane::Light | Lane::Heavy if head(Lane::Bulk).is_some() && self.bulk.allows() => {
+                Lane::Bulk
+            }
             _ => oldest,
         };
         let (work, mut place) = self.lanes[lane as usize].pop_front()?;

@@ -178,3 +178,14 @@ fn a_light_client_does_not_wait_for_work_that_gives_way() {
         assert!(longest(&waits) <= 600, "{waits:?}");
     });
 }
+
+#[test]
+fn work_that_gives_way_gets_its_half_beside_clients_that_all_look_light() {
+    in_both_forms(Config::PROMPT, || {
+        download(400);
+        run_for(30);
+        flood("request", 100, 500);
+        run_for(1000);
+        assert!(matches!(times("downloaded")[..], [600..=800]), "{:?}", times("downloaded"));
+    });
+}
