@@ -306,6 +306,9 @@ impl Timers {
             self.timeouts.is_known_empty() && self.ticks.is_known_empty() && self.lines.are_empty();
         let soonest =
             if has_only_stand_ins && !self.is_tree() { INFINITE } else { self.find_listed() };
+        if self.recover_from_damage() {
+            return 0;
+        }
         // A stale stand-in must not wake the worker, so those in the way are put right now.
         for _ in 0..UPKEEP_STEP {
             let wake = self.stand_ins.next_wake().filter(|wake| wait_until(Some(wake.0)) < soonest);
@@ -333,7 +336,7 @@ impl Timers {
                 .into_iter()
                 .fold(soonest, Msec::min);
         }
-        if self.recover_from_damage() { 0 } else { soonest }
+        soonest
     }
 
     /// Returns the stand-in's event if it is filed where it belongs. Otherwise files it there, or
