@@ -221,3 +221,13 @@ fn a_timeout_that_has_moved_weeks_away_causes_no_wake_up_where_it_was() {
         assert!(find() > 24 * HOUR);
     });
 }
+
+#[test]
+fn input_just_before_a_far_timer_needs_attention_causes_no_spin() {
+    story::in_both_forms(Config::PROMPT, || {
+        Ev::new(story::noting("far")).arm(200_000);
+        story::request(197_900, |_| {});
+        run_for(201_000);
+        assert!(story::times("far") == [200_000] && story::take_polls().len() < 10);
+    });
+}

@@ -295,7 +295,11 @@ impl Timers {
             && self.stand_ins.advance(timeouts_fired)
                 | self.timeouts.advance(timeouts_fired)
                 | self.ticks.advance(now);
-        self.last_upkeep.set(if has_more { now.wrapping_sub(UPKEEP_EVERY) } else { now });
+        // A wheel that unfired timers have held back must be moved again soon, or its far items
+        // would keep the poll from sleeping.
+        let cursors = [self.stand_ins.cursor(), self.timeouts.cursor(), self.ticks.cursor()];
+        let reached = if self.is_tree() { now } else { cursors.into_iter().fold(now, earlier) };
+        self.last_upkeep.set(if has_more { now.wrapping_sub(UPKEEP_EVERY) } else { reached });
         self.recover_from_damage();
     }
 
