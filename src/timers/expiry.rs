@@ -237,7 +237,8 @@ impl Timers {
         if self.timeout_may_be_due(now) || self.ticks.may_be_due(now) {
             self.fire_all(fire);
         }
-        self.upkeep(now, now);
+        // A handler may have moved the clock.
+        self.upkeep(host().now(), host().now());
     }
 
     #[inline(never)]
