@@ -32,6 +32,8 @@ from peers import REPLY, Http2, Http3, repeating, udp_socket
 pytestmark = pytest.mark.skipif(bool(WRAPPER), reason="needs nginx itself as the process, at its own speed")
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs privilege")
 unsanitized = pytest.mark.skipif(built_with("-fsanitize"), reason="would confine the sanitizer too")
+# A blocked worker's stack ends at the sanitizer's wrapper of the call, and with it the way to a session.
+plain_stack = pytest.mark.skipif(built_with("-fsanitize"), reason="needs a blocked worker's whole stack")
 
 STALLED, STUCK, SATURATED = "stalled", r"\d+ is stuck", "saturated"
 CANNOT = "reports of stalls cannot show"
@@ -154,6 +156,7 @@ def test_a_lua_hook_keeps_working(lua):
     assert int(unwatched) >= 100 and watched == unwatched and ", lua: " in report(server)
 
 
+@plain_stack
 def test_an_access_log_on_a_full_pipe(nginx, tmp_path):
     pipe = os.open(fifo(tmp_path / "access.pipe"), os.O_RDWR)
     server = nginx(level="error", server=f"location /logged {{ access_log {tmp_path}/access.pipe; return 200; }}")
@@ -169,6 +172,7 @@ def test_an_access_log_on_a_full_pipe(nginx, tmp_path):
 
 
 @pytest.mark.parametrize("call", ["openat", "read"])
+@plain_stack
 def test_a_slow_file(nginx, call):
     # As Ubuntu and Fedora build. The kernel does not tell a blocked thread's frame pointer.
     server = nginx(level="error", probe=probe("stock", "-fno-omit-frame-pointer"))
@@ -184,6 +188,7 @@ def test_a_slow_file(nginx, call):
 
 
 @pytest.mark.parametrize("bad", ["spin=600000", "block=600"])
+@plain_stack
 def test_one_bad_stream_among_500(nginx, h2_listen, bad):
     port = free_port()
     server = nginx(
@@ -222,6 +227,7 @@ def test_a_stall_in_an_upstreams_reply_to_a_subrequest(nginx, upstream):
     assert line.endswith('request: "GET /page HTTP/1.1", subrequest: "/part", host: "localhost"')
 
 
+@plain_stack
 def test_a_stream_session(nginx, tmp_path):
     pipe, port = os.open(fifo(tmp_path / "pipe"), os.O_RDWR), free_port()
     stream = f"log_format f $status; server {{ listen 127.0.0.1:{port}; access_log {tmp_path}/pipe f; return hello; }}"
