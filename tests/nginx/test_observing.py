@@ -225,7 +225,7 @@ def test_prometheus_answers_the_dashboard_and_alerts_when_every_worker_is_stuck(
 @native
 @pytest.mark.skipif(os.geteuid() != 0, reason="attaching to a worker needs privilege")
 @pytest.mark.parametrize("store", ["wheel", "rbtree"])
-def test_gdb_lists_the_timers_of_a_live_worker_and_of_its_core(nginx, tmp_path, store):
+def test_gdb_lists_the_timers_of_a_live_worker_and_of_its_core(nginx, form, tmp_path, store):
     if built_with("-fsanitize"):
         pytest.skip("the core of a sanitized process is terabytes long")
     server = nginx(events=f"evcore_timers {store};")
@@ -242,8 +242,10 @@ def test_gdb_lists_the_timers_of_a_live_worker_and_of_its_core(nginx, tmp_path, 
         live = gdb("-ex", f"gcore {tmp_path}/core", "-p", str(server.workers()[0]))
     for output in (live, gdb(server.binary, tmp_path / "core")):
         assert re.findall(r"^ +\d+  (\w+) +(yes|no) +0x\w+  0x\w+ <(\w+)>", output, re.M) == [
-            *[("pacing", "no", "probe_count_handler")] * 2,
+            # A module that is built for stock nginx cannot mark its timers.
+            *[("tick" if form == "patched" else "timeout", "no", "probe_count_handler")] * 2,
             ("timeout", "no", "ngx_http_keepalive_handler"),
-            *[("unmarked", "yes", "probe_count_handler")] * 3,
+            *[("timeout", "yes", "probe_count_handler")] * 3,
         ], output
-        assert re.search(r"(?s)ngx_evcore::event_loop.*ngx_worker_process_cycle.*main", output)
+        assert "\n6 timers\n" in output
+        assert re.search(r"(?s)ngx_evcore::worker.*ngx_worker_process_cycle.*main", output)
