@@ -1,8 +1,8 @@
 
 /*
  * "pacer;" in a location sends ten frames, 20 ms apart.  It shows a pacing
- * timer, a timeout and a handler that gives way, in one source that also
- * builds against stock nginx.
+ * timer, a timeout and a handler that gives way, in one source for stock nginx
+ * and for both forms of ngx-evcore.
  */
 
 
@@ -12,9 +12,33 @@
 
 
 #ifndef NGX_EVCORE_API
-#define ngx_evcore_mark_timer(ev, kind)
-#define ngx_evcore_should_yield()  0
+
+/* built against stock headers: find ngx-evcore at run time, if it is there */
+
+#define NGX_EVCORE_TIMER_PACING   1
+#define NGX_EVCORE_TIMER_TIMEOUT  2
+
+static void        (*mark_timer)(ngx_event_t *ev, ngx_uint_t kind);
+static ngx_uint_t  (*should_yield)(void);
+
+#define ngx_evcore_mark_timer(ev, kind)                                       \
+    (mark_timer ? mark_timer(ev, kind) : (void) 0)
+
+#define ngx_evcore_should_yield()  (should_yield && should_yield())
+
 #endif
+
+
+static ngx_int_t
+ngx_http_pacer_init_process(ngx_cycle_t *cycle)
+{
+#ifndef NGX_EVCORE_API
+    mark_timer = dlsym(RTLD_DEFAULT, "ngx_evcore_mark_timer");
+    should_yield = dlsym(RTLD_DEFAULT, "ngx_evcore_should_yield");
+#endif
+
+    return NGX_OK;
+}
 
 
 #define NGX_HTTP_PACER_FRAMES   10
@@ -50,7 +74,8 @@ ngx_module_t  ngx_http_pacer_module = {
     NGX_MODULE_V1,
     .ctx = &ngx_http_pacer_module_ctx,
     .commands = ngx_http_pacer_commands,
-    .type = NGX_HTTP_MODULE
+    .type = NGX_HTTP_MODULE,
+    .init_process = ngx_http_pacer_init_process
 };
 
 
