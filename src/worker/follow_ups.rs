@@ -95,29 +95,25 @@ impl Worker {
         loop {
             self.gather_posted(&turn);
             let is_over = self.now.get() >= end;
-            if is_over && turn.may_defer && !posted.is_empty() {
+            // As on stock, timers come before posted events.
+            if let Some(due) = has_fired.then(|| self.timers.take_immediate(is_over)).flatten() {
+                self.fire(due);
+            } else if self.timers.has_immediate() && has_fired && is_over {
+                // They re-arm themselves, perhaps without end.
+                self.timers.defer_immediate();
+            } else if self.timers.has_immediate() {
+                self.timers.begin_immediate();
+                has_fired = true;
+            } else if is_over && turn.may_defer && !posted.is_empty() {
+                let events = self.take_all(posted);
                 self.resume_later(
-                    Batch {
-                        events: self.take_all(posted),
-                        origin: turn.origin,
-                        kind: BatchKind::Plain,
-                    },
+                    Batch { events, origin: turn.origin, kind: BatchKind::Plain },
                     &turn,
                 );
             } else if let Some(event) = pop(cycle, posted) {
                 self.call(event, Cause::Posted, self.origin_of(event, turn.origin));
-            } else if let Some(due) =
-                has_fired.then(|| self.timers.take_immediate(is_over)).flatten()
-            {
-                self.fire(due);
-            } else if !self.timers.has_immediate() {
-                break;
-            } else if has_fired && is_over {
-                // They re-arm themselves, perhaps without end.
-                self.timers.defer_immediate();
             } else {
-                self.timers.begin_immediate();
-                has_fired = true;
+                break;
             }
         }
         self.charge(&turn);
