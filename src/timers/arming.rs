@@ -166,7 +166,7 @@ impl Timers {
     #[inline(always)]
     fn try_delete(&self, node: Node) -> bool {
         if Note::of(node).kind == Kind::StandIn {
-            if node.key() == 0 || self.is_tree() {
+            if node.key() == 0 {
                 return false;
             }
             node.set_key(0);

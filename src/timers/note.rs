@@ -47,6 +47,7 @@ pub struct Note {
     pub word: u32,
 }
 
+const KIND_MASK: u16 = 3;
 const REPEATS_SHIFT: u32 = 2;
 const DATAGRAM_SHIFT: u32 = 4;
 const SPAN_SHIFT: u32 = 6;
@@ -69,8 +70,12 @@ impl Note {
     pub fn of(node: Node) -> Note {
         let Tail { flags, word, .. } = node.tail();
         Note {
-            kind: [Kind::Timeout, Kind::Tick, Kind::StandIn, Kind::Extended]
-                [usize::from(flags & 3)],
+            kind: match flags & KIND_MASK {
+                0 => Kind::Timeout,
+                1 => Kind::Tick,
+                2 => Kind::StandIn,
+                _ => Kind::Extended,
+            },
             repeats: (flags >> REPEATS_SHIFT) as u8 & Note::MAX_REPEATS,
             is_for_datagram: flags >> DATAGRAM_SHIFT & 1 != 0,
             span: flags >> SPAN_SHIFT,

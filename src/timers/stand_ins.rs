@@ -17,7 +17,7 @@ use bytemuck::Zeroable;
 
 use super::LONG;
 use super::wheel::{Lists, WARM_SLOTS, lists_for};
-use crate::nginx::{ConnectionTable, Event, Msec, prefetch};
+use crate::nginx::{ConnectionTable, Event, Msec};
 
 /// How far down each list events are loaded ahead of their expiry.
 const WARM_DEPTH: usize = 32;
@@ -43,6 +43,7 @@ pub struct StandIns {
     firsts: Cell<&'static [Cell<u32>]>,
     /// Those of read events, then those of write events.
     entries: Cell<&'static [Entry]>,
+    last_removed: Cell<u32>,
 }
 
 impl StandIns {
@@ -51,6 +52,7 @@ impl StandIns {
             table: Cell::new(ConnectionTable::EMPTY),
             firsts: Cell::new(&[]),
             entries: Cell::new(&[]),
+            last_removed: Cell::new(0),
         }
     }
 
@@ -113,15 +115,19 @@ impl StandIns {
         // Entry 0 is there to take this write.
         let next = &entries[next as usize];
         next.previous.set(previous);
-        // The one after the next is loaded while the next is handled.
-        if let after @ 1.. = next.next.get() {
-            prefetch(&entries[after as usize]);
-            self.event(StandIn(after)).prefetch();
+        self.last_removed.set(stand_in.0);
+        if next.previous.get() & IS_LIST != 0 && entry.next.get() != 0 {
+            self.event(StandIn(entry.next.get())).prefetch();
         }
     }
 
+    #[inline]
+    fn first(&self, list: usize) -> Option<StandIn> {
+        Some(StandIn(self.firsts.get()[list].get())).filter(|first| first.0 != 0)
+    }
+
     pub fn in_list(&self, list: usize) -> impl Iterator<Item = StandIn> {
-        successors(self.oldest(list), |&stand_in| self.after(stand_in))
+        successors(self.first(list), |&stand_in| self.after(stand_in))
     }
 
     #[inline]
@@ -139,7 +145,7 @@ impl Lists for StandIns {
 
     #[inline]
     fn is_empty(&self, list: usize) -> bool {
-        self.oldest(list).is_none()
+        self.first(list).is_none()
     }
 
     #[inline]
@@ -155,13 +161,22 @@ impl Lists for StandIns {
         self.push_newest(list, stand_in);
     }
 
+    /// A long list is in no order of addresses, and following it waits for memory at every step.
+    /// So where very many are filed for one time, they are taken in the order of the table.
     #[inline]
     fn oldest(&self, list: usize) -> Option<StandIn> {
-        Some(StandIn(self.firsts.get()[list].get())).filter(|first| first.0 != 0)
+        let (first, neighbour) = (self.first(list)?, self.last_removed.get() + 1);
+        let is_as_old =
+            |entry: &Entry| entry.previous.get() != 0 && entry.filed.get() == self.time_of(first);
+        Some(if self.entries.get().get(neighbour as usize).is_some_and(is_as_old) {
+            StandIn(neighbour)
+        } else {
+            first
+        })
     }
 
     fn pop_newest(&self, list: usize) -> Option<StandIn> {
-        self.oldest(list).inspect(|&stand_in| self.remove(stand_in))
+        self.first(list).inspect(|&stand_in| self.remove(stand_in))
     }
 
     fn move_all(&self, from: usize, to: usize) {
