@@ -21,6 +21,24 @@ typedef struct {
 } ngx_evcore_conf_t;
 
 
+/*
+ * Ends a loop that reads while the event is ready, as TLS does when it has
+ * read enough for one iteration.  Only the next iteration's queue marks the
+ * event ready again, so it must leave any other that it is in.
+ */
+
+static ngx_inline void
+ngx_evcore_read_later(ngx_event_t *rev)
+{
+    if (rev->posted) {
+        ngx_delete_posted_event(rev);
+    }
+
+    rev->ready = 0;
+    ngx_post_event(rev, &ngx_posted_next_events);
+}
+
+
 /* ngx_evcore_module.c */
 
 char *ngx_evcore_set_choice(ngx_conf_t *cf, ngx_command_t *cmd, void *conf);

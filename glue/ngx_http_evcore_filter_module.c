@@ -71,11 +71,8 @@ ngx_http_evcore_body_filter(ngx_http_request_t *r, ngx_chain_t *in)
     if (ngx_http_evcore_is_reading(r->upstream)) {
         rev = r->upstream->peer.connection->read;
 
-        /* as TLS does when it has read enough for one iteration */
-
         if (in && rev->ready && ngx_evcore_should_yield()) {
-            rev->ready = 0;
-            ngx_post_event(rev, &ngx_posted_next_events);
+            ngx_evcore_read_later(rev);
         }
 
     } else if (ngx_http_evcore_can_hold(r, in) && ngx_evcore_should_yield()) {

@@ -70,8 +70,7 @@ ngx_stream_evcore_filter(ngx_stream_session_t *s, ngx_chain_t *in,
     if (in && c->type == SOCK_STREAM && rev->ready
         && ngx_evcore_should_yield())
     {
-        rev->ready = 0;
-        ngx_post_event(rev, &ngx_posted_next_events);
+        ngx_evcore_read_later(rev);
     }
 
     return ngx_stream_next_filter(s, in, from_upstream);
