@@ -189,7 +189,8 @@ impl Worker {
             return false;
         };
         let now = nginx().monotonic_ns();
-        let should = now - began >= GIVE_WAY_AFTER || self.timers.has_tick_by((now / MS) as Msec);
+        let should = now - began >= GIVE_WAY_AFTER
+            || !self.timers.is_expiring() && self.timers.has_tick_by((now / MS) as Msec);
         self.gave_way.set(self.gave_way.get() || should);
         should
     }

@@ -36,6 +36,8 @@ const PATIENCE: u64 = 2 * MS;
 /// For this long, work that gives way keeps its place, as it would on stock by not giving way.
 /// After that it shares the worker with what is behind it, since it may have no end.
 const KEEPS_PLACE: u64 = 20 * MS;
+/// For this long, work of a light client stays light when it gives way.
+const STAYS_LIGHT: u64 = 4 * MS;
 /// How far ahead of its half each kind of work may get, so that a burst is served at once.
 const BURST: u64 = 2 * MS;
 const BURST_OF_TICKS: u64 = 10 * MS;
@@ -149,30 +151,25 @@ impl<Work> Scheduler<Work> {
     /// Adds the rest of some work that gave way after `cost`, in a turn that is not yet done.
     pub fn resume(&mut self, work: Work, turn: &Place, cost: u64) {
         let has_run = turn.has_run + cost;
-        let lane = if has_run < KEEPS_PLACE { Lane::Heavy } else { Lane::Bulk };
-        let verdict = Verdict::new(lane, has_run.min(KEEPS_PLACE));
+        let lane = match turn.verdict.lane {
+            Lane::Light if has_run < STAYS_LIGHT => Lane::Light,
+            _ if has_run < KEEPS_PLACE => Lane::Heavy,
+            _ => Lane::Bulk,
+        };
+        // Its next piece is expected to cost what this one did. Counted whole, one download would
+        // make everybody else look cheap.
+        let verdict = Verdict::new(lane, cost);
         let mut place = Place { queued_at: 0, verdict, has_run, overtakes: false, ..*turn };
-        if lane == Lane::Bulk {
-            (place.order, place.poll) = (self.next_order, self.polls.latest());
+        if lane != Lane::Heavy {
+            place.order = self.next_order;
             self.next_order += 1;
+        }
+        if lane == Lane::Bulk {
+            place.poll = self.polls.latest();
         }
         self.count_in(&place);
         let queue = &mut self.lanes[lane as usize];
         queue.insert(queue.partition_point(|(_, other)| other.order <= place.order), (work, place));
-    }
-
-    /// A place for work that is in no queue, such as a timer's, should it need to be resumed.
-    #[inline]
-    pub fn place_at_front(&mut self) -> Place {
-        let verdict = Verdict::new(Lane::Heavy, 0);
-        Place {
-            poll: self.polls.latest(),
-            queued_at: 0,
-            verdict,
-            order: 0,
-            has_run: 0,
-            overtakes: false,
-        }
     }
 
     /// The next turn. It holds its poll back until [`Scheduler::done`].
@@ -192,7 +189,9 @@ impl<Work> Scheduler<Work> {
             Lane::Heavy | Lane::Bulk if head(Lane::Light).is_some() && self.light.allows() => {
                 Lane::Light
             }
-            Lane::Light | Lane::Heavy if head(Lane::Bulk).is_some() && self.bulk.allows() => {
+            Lane::Light | Lane::Light | Lane::Heavy
+                if head(Lane::Bulk).is_some() && self.bulk.allows() =>
+            {
                 Lane::Bulk
             }
             _ => oldest,

@@ -120,6 +120,11 @@ impl Timers {
         self.careful_armings.set(self.careful_per_handler.get());
     }
 
+    /// Whether the running handler is a timer's.
+    pub fn is_expiring(&self) -> bool {
+        self.expiring.get().is_some()
+    }
+
     /// Says that the handler of the timer that was last taken has returned.
     #[inline]
     pub fn expiry_ended(&self) {

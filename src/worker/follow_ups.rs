@@ -174,10 +174,10 @@ impl Worker {
         scheduler.push(Work::Posted(batch), verdict, poll, self.now.get());
     }
 
+    /// Work that was in no queue, such as a tick's, has no place to keep.
     fn resume_later(&self, batch: Batch, turn: &Turn) {
-        let mut scheduler = self.scheduler.borrow_mut();
-        let place = turn.place.copied().unwrap_or_else(|| scheduler.place_at_front());
-        scheduler.resume(Work::Posted(batch), &place, self.now.get() - turn.began);
+        let Some(place) = turn.place else { return self.queue_at_back(batch, None) };
+        self.scheduler.borrow_mut().resume(Work::Posted(batch), place, self.now.get() - turn.began);
     }
 
     #[inline]
