@@ -24,9 +24,11 @@ impl Worker {
             unlock_accept_mutex();
         }
         self.take_in(cycle, &polled);
+        // What is delivered at once, such as a thread pool's results, gets half of the worker.
+        let slice = polled.slice.max(self.now.get() - polled.ended);
 
         self.fire_ticks(cycle);
-        self.run_queue(cycle, polled.slice);
+        self.run_queue(cycle, slice);
         self.fire_timeouts(cycle);
 
         self.go_on_quitting();
