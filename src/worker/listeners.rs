@@ -28,8 +28,6 @@ struct State {
     cost: u64,
     /// While it is in the queue, the worker's count of turns when it joined.
     queued_at: Option<u64>,
-    /// Whether to take all that waits, because the kernel may not tell this worker of it.
-    takes_all: bool,
     paused_until: Option<u64>,
     last_hand_over: Option<HandOver>,
     backlog: Option<Backlog>,
@@ -126,7 +124,6 @@ impl Worker {
                 capacity: listener.capacity(),
                 cost: US,
                 queued_at: None,
-                takes_all: false,
                 paused_until: None,
                 last_hand_over: None,
                 backlog: None,
@@ -180,7 +177,7 @@ impl Worker {
             });
         }
         if intake.polled.requests != 0 {
-            self.take_all_from(Some(cycle), |index, _| intake.polled.requests & bit_of(index) != 0);
+            self.give_turns_to(Some(cycle), |index, _| intake.polled.requests & bit_of(index) != 0);
         }
     }
 
@@ -230,13 +227,13 @@ impl Worker {
         soonest
     }
 
-    /// The kernel tells only one worker of a connection, so one that is about to quit takes any
-    /// that it has been told of.
+    /// The kernel tells only one worker of a connection, so one that is about to quit takes the
+    /// one that it left to another.
     #[cold]
     pub(super) fn stop_sharing_listeners(&self) {
         self.listeners.borrow_mut().is_leaving = true;
         self.balance.set_can_accept(false);
-        self.take_all_from(None, |_, state| state.paused_until.is_some());
+        self.give_turns_to(None, |_, state| state.paused_until.is_some());
     }
 
     /// Takes connections or datagrams for one turn.
@@ -271,8 +268,7 @@ impl Worker {
             self.follow_up(cycle, Turn::in_queue(origin, unit_began, place));
             self.note_taken(index, took, self.now.get() - unit_began, place.poll);
 
-            // nginx sets this when it is short of connections or descriptors.
-            left = if took && nginx().accept_disabled() <= 0 { left - 1 } else { 0 };
+            left = if took { left - 1 } else { 0 };
             if left != 0 && self.now.get() >= began + SLICE {
                 let (work, verdict) = (
                     Work::Listener { index: index as u32, left: Some(left as u32) },
@@ -352,8 +348,7 @@ impl Worker {
             backlog.goal.get_or_insert((host().now(), state.capacity));
             count += (self.now.get() - place.queued_at) / CATCHING_UP / state.cost;
         }
-        let takes_all = std::mem::take(&mut state.takes_all) || self.settings.get().multi_accept;
-        if takes_all { state.capacity } else { count as usize }
+        if self.settings.get().multi_accept { state.capacity } else { count as usize }
     }
 
     fn note_taken(&self, index: usize, took: bool, cost: u64, poll: Poll) {
@@ -408,18 +403,18 @@ impl Worker {
         self.settings.get().capacity.saturating_sub(cycle.open_connections())
     }
 
-    /// Queues some listeners for connections to be taken until none is left.
+    /// Queues some listeners that no poll has reported.
     #[inline(never)]
-    fn take_all_from(&self, cycle: Option<Cycle>, is_wanted: impl Fn(usize, &State) -> bool) {
+    fn give_turns_to(&self, cycle: Option<Cycle>, is_wanted: impl Fn(usize, &State) -> bool) {
         let count = self.listeners.borrow().states.len();
         for index in 0..count {
             let mut listeners = self.listeners.borrow_mut();
             let state = listeners.states[index].as_mut().filter(|state| is_wanted(index, state));
             let Some(state) = state.filter(|state| !state.listener.is_datagram()) else { continue };
-            state.takes_all = true;
-            if state.paused_until.take().is_some() {
-                watch(state.listener, true);
-            }
+            // The kernel has not told this worker of what waits, but does once it watches anew.
+            state.paused_until = None;
+            watch(state.listener, false);
+            watch(state.listener, true);
             drop(listeners);
             let verdict =
                 cycle.map_or(Verdict::new(Lane::Heavy, 0), |cycle| self.judge(cycle, index));
