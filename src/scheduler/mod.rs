@@ -184,16 +184,15 @@ impl<Work> Scheduler<Work> {
                 (oldest, first) = (lane, head(lane));
             }
         }
+        let is_late = now.saturating_sub(first?.1) >= PATIENCE;
         let lane = match oldest {
-            _ if now.saturating_sub(first?.1) < PATIENCE => oldest,
-            Lane::Heavy | Lane::Bulk if head(Lane::Light).is_some() && self.light.allows() => {
+            Lane::Heavy | Lane::Bulk
+                if is_late && self.light.allows() && head(Lane::Light).is_some() =>
+            {
                 Lane::Light
             }
-            Lane::Light | Lane::Light | Lane::Heavy
-                if head(Lane::Bulk).is_some() && self.bulk.allows() =>
-            {
-                Lane::Bulk
-            }
+            // On stock it would have all of the worker, so it need not wait for a backlog.
+            _ if self.bulk.allows() && head(Lane::Bulk).is_some() => Lane::Bulk,
             _ => oldest,
         };
         let (work, mut place) = self.lanes[lane as usize].pop_front()?;
@@ -220,11 +219,11 @@ impl<Work> Scheduler<Work> {
         // Nobody is owed anything once nothing waits.
         let cost = if self.len == 0 { i32::MAX as u64 } else { cost.unwrap_or(0) };
         match turn.verdict.lane {
-            Lane::Light if turn.overtakes && self.len != 0 => self.light.spend(cost),
-            Lane::Bulk if turn.overtakes && self.len != 0 => {
-                self.bulk.spend(cost);
-                self.light.earn(cost);
+            Lane::Light if turn.overtakes && self.len != 0 => {
+                self.light.spend(cost);
+                self.bulk.earn(cost);
             }
+            Lane::Bulk if turn.overtakes && self.len != 0 => self.bulk.spend(cost),
             _ => {
                 self.light.earn(cost);
                 self.bulk.earn(cost);
