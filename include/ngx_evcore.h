@@ -43,7 +43,7 @@ struct timespec;
 /**
  * The version of this header.
  */
-#define NGX_EVCORE_VERSION "0.1.0"
+#define NGX_EVCORE_VERSION "0.2.0"
 
 
 /**

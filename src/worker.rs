@@ -232,11 +232,15 @@ impl Worker {
         if cause == Cause::Accept {
             self.listeners.borrow_mut().note_errno();
         }
-        if self.observer.handler_ended(running, self.read_clock()) {
+        let (ended, is_prompt) = (self.read_clock(), self.is_prompt());
+        if is_prompt {
+            self.update_nginx_clock();
+        }
+        if self.observer.handler_ended(running, ended) {
             self.read_clock();
         }
         self.running.set(outer);
-        if self.is_prompt() {
+        if is_prompt {
             self.update_nginx_clock();
             self.sessions.borrow_mut().handler_ended(&self.timers, address, origin, began_msec);
         }
