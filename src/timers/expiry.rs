@@ -1,20 +1,18 @@
-//! Finding and taking the timers that are due.
+//! Taking the timers that are due.
 
 use super::arming::{Expiring, MAX_USUAL_DELAY, Origin, trace_cancel};
-use super::lists::{Line, Lines};
+use super::lists::Line;
 use super::mistakes::Mistake;
 use super::note::{self, Kind, Note};
 use super::stand_ins::StandIn;
 use super::wheel::{Lists, NEVER, UPKEEP_STEP};
-use super::{Form, Timers, increment};
-use crate::nginx::{Event, INFINITE, Msec, Node, before, earlier, host, later};
+use super::{Timers, increment};
+use crate::nginx::{Event, Msec, Node, before, earlier, host, later};
 
 /// After this many re-armings in a row with no delay, a timer is taken to do so without end.
 const ENDLESS: u32 = 100_000;
-/// How often the wheels are moved on, in milliseconds, while they have nothing to move down.
-const UPKEEP_EVERY: Msec = 256;
 /// In tree form, how many due timers that have to wait are stepped over for one that does not.
-const TREE_LOOKAHEAD: usize = 256;
+pub(super) const TREE_LOOKAHEAD: usize = 256;
 
 /// A timer that has been taken out of the store, for its handler to be called at once.
 pub struct Due {
@@ -281,73 +279,10 @@ impl Timers {
             .filter(|node| !before(now, node.key()))
     }
 
-    /// Now and then, moves the wheels on to a time up to which all timers have fired, and does a
-    /// step of upkeep.
-    #[inline]
-    pub fn upkeep(&'static self, timeouts_fired: Msec, now: Msec) {
-        if now.wrapping_sub(self.last_upkeep.get()) >= UPKEEP_EVERY {
-            self.advance_wheels(timeouts_fired, now);
-        }
-    }
-
-    #[inline(never)]
-    fn advance_wheels(&'static self, timeouts_fired: Msec, now: Msec) {
-        let has_more = self.form.get() == Form::Wheel
-            && self.stand_ins.advance(timeouts_fired)
-                | self.timeouts.advance(timeouts_fired)
-                | self.ticks.advance(now);
-        // A wheel that unfired timers have held back must be moved again soon, or its far items
-        // would keep the poll from sleeping.
-        let cursors = [self.stand_ins.cursor(), self.timeouts.cursor(), self.ticks.cursor()];
-        let reached = if self.is_tree() { now } else { cursors.into_iter().fold(now, earlier) };
-        self.last_upkeep.set(if has_more { now.wrapping_sub(UPKEEP_EVERY) } else { reached });
-        self.recover_from_damage();
-    }
-
-    /// nginx's `ngx_event_find_timer`.
-    #[inline]
-    pub fn find(&'static self) -> Msec {
-        let has_only_stand_ins =
-            self.timeouts.is_known_empty() && self.ticks.is_known_empty() && self.lines.are_empty();
-        let soonest =
-            if has_only_stand_ins && !self.is_tree() { INFINITE } else { self.find_listed() };
-        if self.recover_from_damage() {
-            return 0;
-        }
-        // A stale stand-in must not wake the worker, so those in the way are put right now.
-        for _ in 0..UPKEEP_STEP {
-            let wake = self.stand_ins.next_wake().filter(|wake| wait_until(Some(wake.0)) < soonest);
-            let Some((time, stand_in)) = wake else { return soonest };
-            if self.refile_if_stale(stand_in).is_some() {
-                return wait_until(Some(time));
-            }
-        }
-        0
-    }
-
-    #[inline(never)]
-    fn find_listed(&'static self) -> Msec {
-        if self.is_tree() {
-            return wait_until(self.next_wake_in_tree());
-        }
-        let wakes = [self.timeouts.next_wake(), self.ticks.next_wake()];
-        let mut soonest = wakes
-            .map(|wake| wait_until(wake.map(|wake| wake.0)))
-            .into_iter()
-            .fold(INFINITE, Msec::min);
-        if !self.lines.are_empty() {
-            soonest = Lines::ALL
-                .map(|line| wait_until(self.lines.first(line).map(note::due)))
-                .into_iter()
-                .fold(soonest, Msec::min);
-        }
-        soonest
-    }
-
     /// Returns the stand-in's event if it is filed where it belongs. Otherwise files it there, or
     /// drops it.
     #[inline]
-    fn refile_if_stale(&self, stand_in: StandIn) -> Option<Event> {
+    pub(super) fn refile_if_stale(&self, stand_in: StandIn) -> Option<Event> {
         let stand_ins = &self.stand_ins.lists;
         let event = stand_ins.event(stand_in);
         let (node, filed) = (event.timer(), stand_ins.time_of(stand_in));
@@ -389,20 +324,6 @@ impl Timers {
             .find(|&node| is_wanted(node))
     }
 
-    fn next_wake_in_tree(&'static self) -> Option<Msec> {
-        let mut wake = None;
-        // SAFETY: the tree is reset with the store, and only read here.
-        for node in unsafe { self.tree.iter() }.take(TREE_LOOKAHEAD) {
-            if node.event() == self.tree.placeholder()
-                || wake.is_some_and(|wake| !before(node.key(), wake))
-            {
-                break;
-            }
-            wake = Some(wake.map_or(note::due(node), |wake| earlier(wake, note::due(node))));
-        }
-        wake
-    }
-
     /// Takes a timer that has just been found in a list or in the tree.
     #[inline]
     fn take(&'static self, node: Option<Node>) -> Option<Due> {
@@ -436,12 +357,6 @@ impl Timers {
             is_endless,
         }
     }
-}
-
-#[inline]
-fn wait_until(time: Option<Msec>) -> Msec {
-    let now = host().now();
-    time.map_or(INFINITE, |time| later(time, now).wrapping_sub(now))
 }
 
 /// `a` wins a tie.

@@ -17,14 +17,16 @@
 //! timer just as we would, and zeroes the key, which is how a stand-in knows. So the store never
 //! relies on seeing a cancel.
 //!
-//! - [`arming`]: arming and cancelling.
+//! - [`arming`] and [`filing`]: arming and cancelling.
 //! - [`journal`]: how a timer runs its whole delay, though arming seldom reads a clock.
-//! - [`expiry`]: finding and taking what is due.
+//! - [`expiry`] and [`waking`]: taking what is due, and finding what will be.
 //! - [`form`]: starting, and the move to tree form.
 //! - [`ledger`] and [`mistakes`]: what modules get wrong.
 
 mod arming;
+mod bitmap;
 mod expiry;
+mod filing;
 mod form;
 mod journal;
 mod ledger;
@@ -32,6 +34,7 @@ mod lists;
 mod mistakes;
 mod note;
 mod stand_ins;
+mod waking;
 mod wheel;
 
 use std::cell::{Cell, RefCell};

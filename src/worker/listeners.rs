@@ -1,13 +1,15 @@
-//! Listeners: how much to take from each, and when to leave that to another worker.
+//! Listeners: how much to take from each.
 //!
 //! `multi_accept` is off in the worker's copy of the configuration, so each call of a listener's
 //! handler takes one connection or one datagram, and the loop decides how many calls there are.
 
+mod sharing;
+
 use super::follow_ups::Turn;
 use super::intake::Intake;
 use super::{Work, Worker, nginx};
-use crate::balance::{Choice, PAUSE, Relief, bit_of};
-use crate::nginx::{Connection, Cycle, INFINITE, Listener, Msec, earlier, host};
+use crate::balance::bit_of;
+use crate::nginx::{Connection, Cycle, Listener, Msec, earlier, host};
 use crate::observe::Cause;
 use crate::scheduler::{Lane, MS, Place, Poll, SLICE, STOCKS_BATCH, US, Verdict};
 use crate::timers::Origin;
@@ -15,9 +17,6 @@ use crate::timers::Origin;
 /// While timeouts wait for a datagram listener, it gets one part in this many of the worker's time
 /// on top of what stock would give it.
 const CATCHING_UP: u64 = 8;
-/// After this many hand-overs in a row that came to nothing, the worker accepts.
-const FRUITLESS: u8 = 2;
-const IN_A_ROW: u64 = 100 * MS;
 /// How long a worker that ran out of descriptors asks the others to send it nothing.
 const OUT_OF_DESCRIPTORS: u64 = 500 * MS;
 
@@ -195,47 +194,6 @@ impl Worker {
         backlogs.map(|backlog| backlog.read_until).fold(input, earlier)
     }
 
-    /// Watches the listeners whose pause is over. Returns how long it is until the next one's is.
-    #[inline]
-    pub(super) fn resume_listeners(&self, cycle: Cycle) -> Msec {
-        if self.balance.number().is_none() {
-            return INFINITE;
-        }
-        let (listeners, now) = (&mut *self.listeners.borrow_mut(), self.now.get());
-        if (1..=now).contains(&listeners.out_of_descriptors_until) {
-            // nginx tries again on a timer, which it arms anew if it is still out of them.
-            let mut watched = listeners.states.iter().flatten().map(|state| state.listener);
-            let is_out = watched.any(|one| one.is_open() && one.connection().read().timer_set());
-            listeners.out_of_descriptors_until = if is_out { now + OUT_OF_DESCRIPTORS } else { 0 };
-        }
-        let has_room = self.free_connections(cycle) > self.settings.get().capacity / 16;
-        self.balance.set_can_accept(
-            has_room && !listeners.is_leaving && now >= listeners.out_of_descriptors_until,
-        );
-
-        let (Listeners { states, paused, .. }, mut soonest) = (listeners, INFINITE);
-        paused.retain(|&index| {
-            let Some(state) = states[index].as_mut() else { return false };
-            if state.paused_until.take_if(|until| *until <= now).is_some() {
-                watch(state.listener, true);
-            }
-            state
-                .paused_until
-                .inspect(|until| soonest = soonest.min((until - now).div_ceil(MS) as Msec))
-                .is_some()
-        });
-        soonest
-    }
-
-    /// The kernel tells only one worker of a connection, so one that is about to quit takes the
-    /// one that it left to another.
-    #[cold]
-    pub(super) fn stop_sharing_listeners(&self) {
-        self.listeners.borrow_mut().is_leaving = true;
-        self.balance.set_can_accept(false);
-        self.give_turns_to(None, |_, state| state.paused_until.is_some());
-    }
-
     /// Takes connections or datagrams for one turn.
     pub(super) fn serve_listener(
         &'static self,
@@ -401,88 +359,5 @@ impl Worker {
 
     fn free_connections(&self, cycle: Cycle) -> usize {
         self.settings.get().capacity.saturating_sub(cycle.open_connections())
-    }
-
-    /// Queues some listeners that no poll has reported.
-    #[inline(never)]
-    fn give_turns_to(&self, cycle: Option<Cycle>, is_wanted: impl Fn(usize, &State) -> bool) {
-        let count = self.listeners.borrow().states.len();
-        for index in 0..count {
-            let mut listeners = self.listeners.borrow_mut();
-            let state = listeners.states[index].as_mut().filter(|state| is_wanted(index, state));
-            let Some(state) = state.filter(|state| !state.listener.is_datagram()) else { continue };
-            // The kernel has not told this worker of what waits, but does once it watches anew.
-            state.paused_until = None;
-            watch(state.listener, false);
-            watch(state.listener, true);
-            drop(listeners);
-            let verdict =
-                cycle.map_or(Verdict::new(Lane::Heavy, 0), |cycle| self.judge(cycle, index));
-            let poll = self.scheduler.borrow_mut().polls.latest();
-            self.queue_listener_as(index, verdict, poll);
-        }
-    }
-
-    /// False if the next connection is left to another worker, and the listener paused.
-    fn should_take(&self, cycle: Cycle, index: usize) -> bool {
-        let Some((me, neighbour)) = self.balance.number().zip(self.balance.neighbour()) else {
-            return true;
-        };
-        let (listeners, now) = (&mut *self.listeners.borrow_mut(), self.now.get());
-        if listeners.is_leaving || listeners.state(index).listener.is_datagram() {
-            return true;
-        }
-        let state = listeners.state(index);
-        let other = match state.listener.owner() {
-            None => match self.balance.choose(cycle.open_connections(), now) {
-                Choice::Accept { .. } => return true,
-                Choice::HandTo(worker) => Some(worker),
-            },
-            Some(owner) => match (
-                self.balance.relief(owner, if owner == me { neighbour } else { me }, now),
-                owner == me,
-            ) {
-                (Relief::Needed, true) => Some(neighbour),
-                (_, true) | (Relief::Needed, false) => return true,
-                (Relief::WakeOwner, false) => Some(owner),
-                (Relief::NotNeeded, false) => None,
-            },
-        };
-        if other.is_some_and(|worker| !self.hand_over(state, index, worker)) {
-            return true;
-        }
-        watch(state.listener, false);
-        if state.paused_until.replace(now + PAUSE).is_none() {
-            listeners.paused.push(index);
-        }
-        false
-    }
-
-    /// False if there is doubt that the worker will take it.
-    fn hand_over(&self, state: &mut State, index: usize, worker: usize) -> bool {
-        let now = self.now.get();
-        let came_to_nothing = |last: &HandOver| {
-            now - last.at < IN_A_ROW && self.balance.accepts_of(last.worker) == last.its_accepts
-        };
-        let fruitless = state
-            .last_hand_over
-            .take()
-            .filter(came_to_nothing)
-            .map_or(0, |last| last.fruitless + 1);
-        let is_handed = fruitless < FRUITLESS
-            && self.balance.ask(worker, index, now, |slot, pid| nginx().wake_worker(slot, pid));
-        state.last_hand_over = is_handed.then(|| HandOver {
-            worker,
-            its_accepts: self.balance.accepts_of(worker),
-            at: now,
-            fruitless,
-        });
-        is_handed
-    }
-}
-
-fn watch(listener: Listener, on: bool) {
-    if listener.is_open() {
-        nginx().watch_listener(listener.connection(), on);
     }
 }

@@ -66,13 +66,13 @@ fn a_storm_on_a_listener_leaves_ticks_on_time_and_requests_served() {
 }
 
 #[test]
-fn a_worker_that_is_short_of_connections_takes_one_at_a_time() {
+fn multi_accept_empties_the_listener_although_the_table_is_nearly_full() {
     in_both_forms(Config { connections: 64, ..MULTI_ACCEPT }, || {
         (0..56).for_each(|_| _ = Conn::open(Role::Client, |_| {}));
         taking(Port::Stream, "accept", 1);
-        (0..10).for_each(|_| arrive(Port::Stream, 0, 0));
+        (0..4).for_each(|_| arrive(Port::Stream, 0, 0));
         iterate();
-        assert_eq!(times("accept").len(), 1);
+        assert_eq!(times("accept").len(), 4);
     });
 }
 

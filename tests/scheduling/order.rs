@@ -184,7 +184,7 @@ fn posted_events_and_zero_delays_run_before_the_next_connection() {
         });
         request(0, noting("second"));
         run_for(1);
-        assert_eq!(order(), ["posted", "accept", "direct", "inline", "second", "next"]);
+        assert_eq!(order(), ["direct", "inline", "posted", "accept", "second", "next"]);
     });
 }
 
