@@ -76,7 +76,7 @@ test-rust: packages stock
 	$(cargo) test -q --locked
 
 test-nginx: tools
-	$(python) -m pytest -q -n 4 $(PYTEST_ARGS)
+	$(python) -m pytest -q -n 8 $(PYTEST_ARGS)
 
 # Also the middle version. Debian's build is the one with --with-debug that gets every test.
 test-debug:
