@@ -10,7 +10,9 @@ from peers import Upstream
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 # nginx's alarms, the library's reports of mistakes but not of stalls, and the sanitizers' and valgrind's findings.
-TROUBLE = r"\[(?:alert|emerg|crit)\].*|\[error\].* evcore: (?!worker|reports).*|.*Sanitizer.*|.*runtime error.*|^==\d+== \S.*"
+TROUBLE = (
+    r"\[(?:alert|emerg|crit)\].*|\[error\].* evcore: (?!worker|reports).*|.*Sanitizer.*|.*runtime error.*|^==\d+== \S.*"
+)
 
 
 def pytest_configure(config):
