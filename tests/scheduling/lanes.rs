@@ -127,7 +127,7 @@ fn a_new_light_client_does_not_wait_for_a_storm_of_handshakes() {
 #[test]
 fn a_reply_takes_the_lane_of_its_client() {
     in_both_forms(Config::PROMPT, || {
-        let proxied = |reply_costs: u64| {
+        let proxied = |request_costs: u64, reply_costs: u64| {
             let (client, waits) = (request(0, |_| {}), Waits::default());
             let asked = Rc::new(Cell::new(0));
             let (seen, asked_at) = (waits.clone(), asked.clone());
@@ -138,19 +138,19 @@ fn a_reply_takes_the_lane_of_its_client() {
                 send(client, 100);
             });
             client.read().on(move |_| {
-                work(5);
+                work(request_costs);
                 asked.set(elapsed());
                 upstream.read().arm(60_000);
                 send(upstream, 100);
             });
             waits
         };
-        let heavy: Vec<Waits> = (0..100).map(|_| proxied(500)).collect();
-        let light = proxied(5);
+        let heavy: Vec<Waits> = (0..100).map(|_| proxied(5, 500)).collect();
+        let (light, heavy_with_cheap_replies) = (proxied(5, 5), proxied(500, 5));
         run_for(600);
         let later = light.take().split_off(20);
         assert!(later.iter().all(|&wait| wait <= 3000), "{later:?}");
-        assert!(longest(&heavy[0]) > 10_000);
+        assert!(longest(&heavy[0]).min(longest(&heavy_with_cheap_replies)) > 10_000);
     });
 }
 

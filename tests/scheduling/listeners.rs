@@ -99,7 +99,10 @@ fn a_worker_without_the_accept_mutex_wakes_to_try_again() {
 fn a_timeout_waits_for_the_first_request_of_a_connection_that_was_waiting() {
     in_every_mode(|| {
         let guard = Ev::new(noting("timeout")).arm(50);
-        Port::Stream.listen(move |_| _ = request(0, move |_| guard.withdraw()));
+        Port::Stream.listen(move |_| {
+            (0..5).for_each(|_| send(Conn::open(Role::Upstream, |_| work(200)), 0));
+            request(0, move |_| guard.withdraw());
+        });
         block(1, 100);
         arrive(Port::Stream, 10_000, 0);
         run_for(200);

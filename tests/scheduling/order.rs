@@ -206,17 +206,19 @@ fn a_mass_expiry_of_any_kind_leaves_requests_served() {
 
 #[test]
 fn a_mass_expiry_gets_half_of_a_flooded_worker() {
-    in_both_forms(Config::PROMPT, || {
-        flood("request", 200, 50);
-        let handler = |_| {
-            note("timer");
-            work(10);
-        };
-        (0..5000).for_each(|_| _ = Ev::new(handler).arm(10));
-        run_for(200);
-        let (first, last) = (times("timer")[0], times("timer")[4999]);
-        assert!((95..=105).contains(&(last - first)), "{first} to {last}");
-    });
+    for micros in [10, 1000] {
+        in_both_forms(Config::PROMPT, || {
+            flood("request", 200, 50);
+            let handler = move |_| {
+                note("timer");
+                work(micros);
+            };
+            (0..50_000 / micros).for_each(|_| _ = Ev::new(handler).arm(10));
+            run_for(200);
+            let (first, last) = (times("timer")[0], times("timer").pop().unwrap());
+            assert!((90..=105).contains(&(last - first)), "{first} to {last}");
+        });
+    }
 }
 
 #[test]

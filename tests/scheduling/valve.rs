@@ -31,11 +31,11 @@ fn timers_that_requests_arm_stay_under_luas_limit() {
     }
 }
 
-/// A long queue of replies that each arm so many timers, with the answer to `guard` at its end.
-fn behind_a_long_queue(guard: Ev, timers_each: usize) {
-    for _ in 0..2000 {
+/// A long queue of replies of which one in `every` arms a timer, with the answer to `guard` at its end.
+fn behind_a_long_queue(guard: Ev, every: usize) {
+    for n in 0..2000 {
         let reply = move |_| {
-            (0..timers_each).for_each(|_| _ = Ev::new(|_| {}).arm(1));
+            (n % every == 0).then(|| Ev::new(|_| {}).arm(1));
             work(20);
         };
         send(Conn::open(Role::Upstream, reply), 0);
@@ -47,10 +47,10 @@ fn behind_a_long_queue(guard: Ev, timers_each: usize) {
 
 #[test]
 fn the_valve_opens_only_for_a_pile() {
-    for timers_each in [0, 1] {
+    for (every, timeouts) in [(10, 0), (1, 1)] {
         in_every_mode(|| {
-            behind_a_long_queue(Ev::new(|_| {}), timers_each);
-            assert_eq!(times("timeout").len(), timers_each);
+            behind_a_long_queue(Ev::new(|_| {}), every);
+            assert_eq!(times("timeout").len(), timeouts);
         });
     }
 }

@@ -365,7 +365,10 @@ impl Promises {
             return;
         }
         let deadline = 1000 * key as u64;
-        assert!(self.unread.iter().all(|input| input.0 >= deadline), "a timeout overtook input");
+        // What is reported by posting, and belongs in no queue, is like any posted event.
+        let is_queued = |conn| !self.method_posts || self.role(conn) != Role::Pooled;
+        let overtakes = self.unread.iter().any(|&(time, conn)| time < deadline && is_queued(conn));
+        assert!(!overtakes, "a timeout overtook input");
 
         let datagram = kernel::with(|kernel| kernel.waiting[1].front().map(|first| first.0));
         let overtakes = armed.is_for_datagram && datagram.is_some_and(|time| time < deadline);
