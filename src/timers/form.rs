@@ -86,6 +86,7 @@ impl Timers {
     pub fn move_to_tree(&'static self) {
         if self.form.get() == Form::Wheel {
             self.catch_up();
+            self.journal.drop_lines();
             self.refile_all(Form::Tree, 0);
         }
     }

@@ -72,6 +72,13 @@ impl Journal {
         self.checked.set(self.len.get());
     }
 
+    /// Forgets lines that are checked, but that the worker has not been shown.
+    pub fn drop_lines(&self) {
+        if self.len.replace(0) != 0 {
+            self.has_overflowed.set(true);
+        }
+    }
+
     /// How far the last reading of the true clock is ahead of nginx's `now`.
     #[inline]
     pub fn lead(&self, now: Msec) -> Msec {
@@ -134,8 +141,7 @@ impl Timers {
         let now = host().event_loop().monotonic_msec();
         self.move_timers_armed_before(now);
         if journal.len.get() == LINES {
-            journal.len.set(0);
-            journal.has_overflowed.set(true);
+            journal.drop_lines();
         }
         journal.checked.set(journal.len.get());
         journal.reading.set(now);

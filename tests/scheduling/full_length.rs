@@ -171,3 +171,15 @@ fn a_timer_that_is_armed_outside_any_handler_does_not_count_from_the_next_one() 
         assert_eq!(times("timeout"), [1001]);
     });
 }
+
+#[test]
+fn a_skipped_rearming_counts_although_the_first_handler_asked_for_the_tree() {
+    in_both_forms(Config::PROMPT, || {
+        trickling(&[0, 150], 200, |_, rearm| {
+            rearm();
+            use_rbtree();
+        });
+        run_for(1000);
+        assert!(matches!(times("timeout")[..], [350..650]), "{:?}", times("timeout"));
+    });
+}
