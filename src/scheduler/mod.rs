@@ -166,6 +166,10 @@ impl<Work> Scheduler<Work> {
         }
         if lane == Lane::Bulk {
             place.poll = self.polls.latest();
+            // What it has kept waiting until now goes first.
+            if turn.verdict.lane != Lane::Bulk {
+                self.bulk.spend(cost + BURST);
+            }
         }
         self.count_in(&place);
         let queue = &mut self.lanes[lane as usize];

@@ -189,3 +189,42 @@ fn work_that_gives_way_gets_its_half_beside_clients_that_all_look_light() {
         assert!(matches!(times("downloaded")[..], [600..=800]), "{:?}", times("downloaded"));
     });
 }
+
+#[test]
+fn a_light_client_that_is_told_to_give_way_stays_light() {
+    in_both_forms(Config::PROMPT, || {
+        flood("heavy", 100, 3000);
+        let conn = request(0, |_| work(10));
+        (1..8).for_each(|round| send(conn, 400_000 * round));
+        run_for(3190);
+        let left = Cell::new(8);
+        conn.read().on(move |ev| {
+            while left.replace(left.get() - 1) != 0 {
+                work(100);
+                if should_yield() {
+                    ev.post(Posted::Next);
+                    return;
+                }
+            }
+            note("answered");
+        });
+        send(conn, 0);
+        let asked = elapsed() / 1000;
+        run_for(400);
+        assert!(times("answered")[0] - asked <= 10, "{asked}, {:?}", times("answered"));
+    });
+}
+
+#[test]
+fn work_that_first_gives_way_after_long_goes_behind_what_it_kept_waiting() {
+    in_both_forms(Config::PROMPT, || {
+        request(0, |_| {
+            work(30_000);
+            assert!(should_yield());
+            Ev::new(noting("rest")).post(Posted::Next);
+        });
+        request(0, noting("request"));
+        run_for(40);
+        assert_eq!(order(), ["request", "rest"]);
+    });
+}

@@ -253,3 +253,17 @@ fn openrestys_delayed_events_leave_requests_served_and_never_let_the_poll_block(
         assert!(take_polls().iter().all(|&timeout| timeout == 0));
     }
 }
+
+#[test]
+fn what_is_delivered_at_once_leaves_the_queue_half_of_the_worker() {
+    in_both_forms(Config::PROMPT, || {
+        flood("request", 100, 100);
+        let results = Conn::open(Role::Pooled, |ev| {
+            work(5000);
+            send(Conn::of(ev), 0);
+        });
+        send(results, 0);
+        run_for(500);
+        assert!((2400..=2600).contains(&times("request").len()), "{}", times("request").len());
+    });
+}

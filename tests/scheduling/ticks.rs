@@ -158,3 +158,23 @@ fn a_handler_is_told_to_give_way_to_a_tick_or_after_half_a_millisecond() {
         });
     }
 }
+
+#[test]
+fn ticks_whose_work_gives_way_leave_requests_served() {
+    in_both_forms(Config::PROMPT, || {
+        flood("request", 100, 100);
+        let tick = |ev: Ev| {
+            let rest = move |_| {
+                work(3000);
+                ev.arm(1);
+            };
+            while !should_yield() {
+                work(100);
+            }
+            Ev::new(rest).post(Posted::Next);
+        };
+        (0..3).for_each(|_| _ = Ev::new(tick).mark(PACING).arm(1));
+        run_for(500);
+        assert!(times("request").len() >= 2000, "{}", times("request").len());
+    });
+}
