@@ -147,11 +147,12 @@ def test_under_reuseport_connections_that_came_just_before_the_worker_stuck_are_
     with stopped(*server.workers()):
         server.send("/ok?stop=1", connection)
         waiting = [server.send("/ok") for _ in range(40)]
-    try:
-        assert [receive(client)[0] for client in waiting] == [200] * 40
-    finally:
-        wait_for(lambda: state(pid) == "T", "the worker to stop")
+        # Alone, or its neighbour might ask it to accept one before it stops.
         os.kill(pid, signal.SIGCONT)
+        wait_for(lambda: state(pid) == "T", "the worker to stop itself")
+        (neighbour,) = set(server.workers()) - {pid}
+        os.kill(neighbour, signal.SIGCONT)
+        assert [answerer(client) for client in waiting] == [neighbour] * 40
 
 
 def strands_connections(server):
@@ -341,8 +342,8 @@ def test_the_status_page_has_each_workers_connections_and_accepts(start):
         slots = json.loads(receive(server.send("/json", asking))[1])["slots"]
         return sorted(slot["active"]["connections"] for slot in slots), sum(slot["accepts"] for slot in slots)
 
-    # The harness made one request to see that nginx was up.
-    expected = sorted(map(len, held.values())), 24 + 1
+    # The listener and the master's channel take a connection each. The harness made one request.
+    expected = sorted(len(clients) + 2 for clients in held.values()), 24 + 1
     with contextlib.suppress(TimeoutError):
         wait_for(lambda: figures() == expected, seconds=3)
     assert figures() == expected

@@ -6,12 +6,13 @@ import gzip
 import hashlib
 import http.client
 import random
+import ssl
 import time
 from pathlib import Path
 
 import pytest
 
-from harness import ORDER, PATIENCE, Nginx, free_port, receive, scratch, stopped, wait_for
+from harness import ORDER, PATIENCE, Nginx, free_port, receive, scratch, stopped, tls, wait_for
 from peers import Http2, repeating
 
 GZIP = "gzip on; gzip_types *; gzip_proxied any; gzip_min_length 0;"
@@ -182,6 +183,21 @@ def test_a_range_arrives_intact(serve, directives, proxy):
         for first, last in [(1000, 5_000_000), (777_777, 5_999_999)]:
             body = finish(begin(server.port, "/d/text", Range=f"bytes={first}-{last}"))
             assert digest(body) == digest(text()[first : last + 1])
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "TLS"])
+def test_a_stream_session_arrives_intact(serve, secure):
+    port, origin = free_port(), serve("")
+    listen = f"ssl; {tls()}" if secure else ";"
+    server = serve("", stream=f"server {{ listen 127.0.0.1:{port} {listen} proxy_pass 127.0.0.1:{origin.port}; }}")
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.sock = server.connect(port)
+    if secure:
+        connection.sock = ssl._create_unverified_context().wrap_socket(connection.sock)
+    with company(server):
+        for _ in range(3):
+            connection.request("GET", "/d/text")
+            assert digest(finish(connection)) == digest(text())
 
 
 def test_the_connection_serves_another_request_afterwards(serve):

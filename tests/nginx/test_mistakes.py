@@ -63,7 +63,7 @@ def test_arming_from_the_configuration_phase_and_init_module(check):
 
 @pytest.mark.skipif(bool(WRAPPER) or built_with("--with-debug"), reason="these read the log, on stock too")
 def test_an_event_whose_log_is_gone_does_no_harm(check):
-    check("lost_log", r"stalled.*handler: probe_slow_handler \S+\n")
+    check("lost_log", r"stalled.*handler: probe_slow_handler(, stack: [^,]*)?\n")
 
 
 @pytest.mark.patched_only

@@ -183,7 +183,7 @@ def test_a_slow_file(nginx, call):
         slow.write_bytes(b"x")
     assert f', blocked in {call}("{slow}"), ' in line and line.endswith(fields("/probe/read"))
     callers = [frame for frame in stack(line)[1:] if frame != "..."]
-    assert callers[:4] == ["probe_read_slow", "probe_read", "ngx_http_core_content_phase", "ngx_http_core_run_phases"]
+    assert callers[:4] == ["probe_read_slow", "probe_read", "probe_handler", "ngx_http_core_content_phase"]
     assert receive(client) == (200, "1")
 
 

@@ -136,8 +136,9 @@ def test_an_overloaded_udp_proxy_leaves_connections_for_http(nginx, flavour):
 
 
 def dropped_datagrams(port):
-    (line,) = re.findall(rf"(?m)^ *\d+: 0100007F:{port:04X} .*", Path("/proc/net/udp").read_text())
-    return int(line.split()[-1])
+    # The kernel may skip a line while other sockets close.
+    line = wait_for(lambda: re.search(rf"(?m)^ *\d+: 0100007F:{port:04X} .*", Path("/proc/net/udp").read_text()))
+    return int(line[0].split()[-1])
 
 
 def test_listeners_that_give_way_lose_nothing(nginx):
