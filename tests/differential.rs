@@ -2,12 +2,15 @@
 
 use evcore_testhost::{differential, invariants};
 
+/// Seeds that reach states which few others do.
+const RARE: [u64; 5] = [2257, 3741, 6218, 8959, 9665];
+
 /// `SEEDS=FIRST..END` chooses others.
 fn run_seeds(check: fn(&[u8]) -> u64) -> u64 {
     let seeds = std::env::var("SEEDS").unwrap_or("0..400".into());
     let (first, end) = seeds.split_once("..").expect("SEEDS must be FIRST..END");
     let (mut script, mut operations, mut failed) = (vec![0; 12_000], 0, Vec::new());
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(RARE) {
         fastrand::Rng::with_seed(seed).fill(&mut script);
         match std::panic::catch_unwind(|| check(&script)) {
             Ok(count) => operations += count,

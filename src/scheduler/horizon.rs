@@ -51,6 +51,11 @@ impl Polls {
         }
     }
 
+    /// How far the horizon can get while the latest poll is held.
+    pub fn before_latest(&self) -> Msec {
+        self.records.iter().rev().skip(1).find_map(|record| record.time).unwrap_or(self.horizon)
+    }
+
     /// Keeps the horizon from passing a poll that it has not passed yet.
     #[inline]
     pub fn hold(&mut self, poll: Poll) {

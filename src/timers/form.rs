@@ -100,7 +100,7 @@ impl Timers {
                 self.timeouts.open_lists().flat_map(|list| self.timeouts.lists.walk(list, true));
             let ticks = self.ticks.open_lists().flat_map(|list| self.ticks.lists.walk(list, true));
             let lines = Lines::ALL.into_iter().flat_map(|line| self.lines.walk(line));
-            timeouts.chain(ticks).chain(lines).chain(self.armed_with_stand_ins())
+            timeouts.chain(ticks).chain(self.armed_with_stand_ins()).chain(lines)
         });
         // SAFETY: the tree is reset with the store, and the caller only reads it.
         let in_tree = self.is_tree().then(|| unsafe { self.tree.iter() });

@@ -58,7 +58,8 @@ impl Worker {
         if let Some(unqueued) = unqueued {
             nginx().posted_events().append(unqueued);
             self.spare_queues.borrow_mut().push(unqueued);
-            self.follow_up(cycle, Turn::outside_queue(Origin::NOBODY, self.now.get()));
+            let turn = Turn::outside_queue(Origin::NOBODY, self.now.get());
+            self.follow_up(cycle, Turn { may_defer: false, ..turn });
         }
     }
 

@@ -3,7 +3,7 @@
 use super::attachment::{BeforePoll, unlock_accept_mutex};
 use super::follow_ups::Turn;
 use super::{Work, Worker, nginx};
-use crate::nginx::{Cycle, Msec, host, later};
+use crate::nginx::{Cycle, Msec, before, host, later};
 use crate::scheduler::{Lane, Place, SLICE, Timers as Kind};
 use crate::timers::{Due, Horizons, Origin};
 
@@ -147,9 +147,11 @@ impl Worker {
 
     fn fire_with_follow_ups(&'static self, cycle: Cycle, due: Due, kind: Kind) {
         let began = self.now.get();
+        // Later timeouts wait for all that a timer posts. The back of the queue holds only those
+        // of the latest poll, so what a timeout or a late tick posts runs whole.
+        let may_defer = matches!(kind, Kind::Ticks)
+            && !before(due.deadline, self.scheduler.borrow().polls.before_latest());
         let origin = self.fire(due);
-        // Later timeouts wait for all that a timeout posts, so that runs whole.
-        let may_defer = matches!(kind, Kind::Ticks);
         self.follow_up(cycle, Turn { may_defer, ..Turn::outside_queue(origin, began) });
         self.scheduler.borrow_mut().fired(kind, self.now.get() - began);
     }
