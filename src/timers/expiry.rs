@@ -200,8 +200,14 @@ impl Timers {
     }
 
     #[inline(never)]
-    fn first_done_waiting(&self, horizons: Horizons) -> Option<Node> {
+    fn first_done_waiting(&'static self, horizons: Horizons) -> Option<Node> {
         let first = |line, is_connections| {
+            // One that has been given grace while it waited must not hold up those behind it.
+            while let Some(node) =
+                self.lines.first(line).filter(|&node| before(host().now(), note::due(node)))
+            {
+                self.move_to(node, node.key(), Note::of(node).span);
+            }
             let horizon = horizons.for_timer(is_connections, true);
             self.lines.first(line).filter(|&node| !before(horizon, note::due(node)))
         };

@@ -161,12 +161,18 @@ impl Timers {
         let (node, key) = (event.timer(), event.timer().key());
         let is_long = grace > Note::MAX_SPAN.into() && Note::of(node).kind != Kind::Tick;
         if is_long {
-            self.delete(node);
-            node.set_key(key.wrapping_add(grace));
-            Note { span: 0, ..Note::of(node) }.write(node);
-            self.restore(node);
+            self.move_to(node, key.wrapping_add(grace), 0);
         }
         is_long
+    }
+
+    /// Takes an armed timer out, and puts it back with this key and this `span` in its note.
+    #[cold]
+    pub(super) fn move_to(&'static self, node: Node, key: Msec, span: u16) {
+        self.delete(node);
+        node.set_key(key);
+        Note { span, ..Note::of(node) }.write(node);
+        self.restore(node);
     }
 
     /// Puts back a timer that was armed before the store started again.
