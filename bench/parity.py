@@ -19,6 +19,8 @@ from scenes import SCENES
 
 # A window's length. Those of a suspect's third and later rounds are twice as long.
 SECONDS = 0.25
+# A timer that repeats is a tick after these, so they come before the load.
+FIRST_TICKS = 3
 # The gap between two servers that are the same is the noise.
 STOCKS = ["stock", "second stock"]
 WORKER = "worker"
@@ -92,6 +94,7 @@ Round = dict[str, Figures]
 def measure(stage: Stage, plans: Mapping[Clients, Plan], ticker: bool) -> Figures:
     with contextlib.ExitStack() as stack:
         ticks = stack.enter_context(stage.ticking()) if ticker else []
+        time.sleep(FIRST_TICKS * 0.022 * ticker)
         connects, cpu = stage.connects(), stage.cpu_seconds()
         stage.start(plans)
         reports = stage.reports(list(plans))
@@ -107,7 +110,7 @@ def measure(stage: Stage, plans: Mapping[Clients, Plan], ticker: bool) -> Figure
     figures[WORKER, "CPU, %"] = 100 * cpu / seconds
     figures[WORKER, "connects/s"] = connects / seconds
     if ticks:
-        figures[WORKER, "ticks/s"] = 1000 / statistics.mean(interval for interval, _ in ticks)
+        figures[WORKER, "ticks/s"] = 1000 / statistics.mean(interval for interval, _ in ticks[FIRST_TICKS:])
     return figures
 
 

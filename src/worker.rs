@@ -28,7 +28,7 @@ use crate::nginx::{
     Connection, ConnectionTable, Cycle, Event, Global, LoopHost, Msec, Queue, ReadyList, host,
 };
 use crate::observe::{Cause, Format, Lag, Linger, Modes, Observer};
-use crate::scheduler::{GIVE_WAY_AFTER, MS, Poll, Scheduler, Valve};
+use crate::scheduler::{GIVE_WAY_AFTER, Gathering, MS, Poll, Scheduler, Valve};
 use crate::timers::{Due, Origin, Timers};
 use listeners::Listeners;
 use sessions::Sessions;
@@ -99,6 +99,7 @@ pub struct Worker {
     ready: Cell<ReadyList>,
     scheduler: RefCell<Scheduler<Work>>,
     valve: RefCell<Valve>,
+    gathering: RefCell<Gathering<Origin>>,
     sessions: RefCell<Sessions>,
     listeners: RefCell<Listeners>,
     spare_queues: RefCell<Vec<Queue>>,
@@ -140,6 +141,7 @@ impl Worker {
             ready: Cell::new(ReadyList::new()),
             scheduler: RefCell::new(Scheduler::new()),
             valve: RefCell::new(Valve::new()),
+            gathering: RefCell::new(Gathering::new()),
             sessions: RefCell::new(Sessions::new()),
             listeners: RefCell::new(Listeners::new()),
             spare_queues: RefCell::new(Vec::new()),
@@ -168,6 +170,7 @@ impl Worker {
         self.scheduler.replace(Scheduler::new());
         self.scheduler.borrow_mut().polls.start(host().now());
         self.valve.replace(Valve::new());
+        self.gathering.replace(Gathering::new());
         self.valve_time.set(host().now());
         self.sessions.replace(Sessions::for_table(scheduled));
         self.polling.start(now);

@@ -40,6 +40,11 @@ impl Queue {
         self.event_at(unsafe { (*self.0).next })
     }
 
+    pub fn back(self) -> Option<Event> {
+        // SAFETY: a `Queue` is live.
+        self.event_at(unsafe { (*self.0).prev })
+    }
+
     /// Takes the first event off, as nginx's `ngx_delete_posted_event` does.
     #[inline]
     pub fn pop(self) -> Option<Event> {

@@ -26,6 +26,10 @@ const RARE: u64 = 4;
 /// One exchange counts as no more than this many times the usual, for the worker may have lost
 /// its CPU in the middle of it.
 const OUTLIER: u64 = 4;
+/// A listener's expensive newcomers are let in ahead of the queue for one part in this many of the
+/// worker's time, and for a burst of this much.
+const NEWCOMERS_PART: u64 = 8;
+const NEWCOMERS_BURST: u64 = 10 * MS;
 /// After this much silence an upstream's input begins a new exchange, as a pushed message does.
 const PAUSE: u64 = 10 * MS;
 
@@ -173,9 +177,14 @@ impl Client {
 pub struct Newcomers {
     by_key: HashMap<(usize, usize), u32, FxBuildHasher>,
     kinds: Vec<Kind>,
+    /// What all turns have cost. It is the clock for `paid_until`.
+    worked: u64,
+    /// By listener: when its expensive newcomers will have had no more than their part.
+    paid_until: HashMap<usize, u64, FxBuildHasher>,
 }
 
 struct Kind {
+    listener: usize,
     /// What one event of theirs has lately cost, once one has run.
     cost: Option<u64>,
     waiting: u64,
@@ -183,12 +192,23 @@ struct Kind {
 
 impl Newcomers {
     pub const fn new() -> Newcomers {
-        Newcomers { by_key: HashMap::with_hasher(FxBuildHasher), kinds: Vec::new() }
+        Newcomers {
+            by_key: HashMap::with_hasher(FxBuildHasher),
+            kinds: Vec::new(),
+            worked: 0,
+            paid_until: HashMap::with_hasher(FxBuildHasher),
+        }
+    }
+
+    /// Whether a listener brings so much expensive work that it is no light client's.
+    pub fn are_flooding(&self, listener: usize) -> bool {
+        let limit = self.worked + NEWCOMERS_PART * NEWCOMERS_BURST;
+        self.paid_until.get(&listener).is_some_and(|&until| until > limit)
     }
 
     fn kind_of(&mut self, key: (usize, usize)) -> u32 {
         *self.by_key.entry(key).or_insert_with(|| {
-            self.kinds.push(Kind { cost: None, waiting: 0 });
+            self.kinds.push(Kind { listener: key.0, cost: None, waiting: 0 });
             self.kinds.len() as u32
         })
     }
@@ -205,12 +225,18 @@ impl Newcomers {
     }
 
     #[inline]
-    pub(super) fn served(&mut self, verdict: Verdict, cost: Option<u64>) {
+    pub(super) fn served(&mut self, verdict: Verdict, cost: Option<u64>, crowd: Crowd) {
+        self.worked += cost.unwrap_or(0);
         let Some(index) = verdict.kind.checked_sub(1) else { return };
         let kind = &mut self.kinds[index as usize];
         kind.waiting -= 1;
-        kind.cost =
-            cost.map(|cost| kind.cost.map_or(cost, |usual| (7 * usual + cost) / 8)).or(kind.cost);
+        let Some(cost) = cost else { return };
+        kind.cost = Some(kind.cost.map_or(cost, |usual| (7 * usual + cost) / 8));
+        if crowd.len != 0 && !crowd.finds_cheap(cost) {
+            let until = self.paid_until.entry(kind.listener).or_default();
+            let limit = self.worked + 2 * NEWCOMERS_PART * NEWCOMERS_BURST;
+            *until = limit.min(self.worked.max(*until) + NEWCOMERS_PART * cost);
+        }
     }
 }
 

@@ -9,17 +9,20 @@
 //! over twice as long.
 //!
 //! - [`fairness`]: who is light.
+//! - [`gathering`]: when timers with no delay fire.
 //! - [`horizon`]: up to when timeouts may fire.
 //!
 //! Times and costs are in nanoseconds, but for deadlines, which are nginx's milliseconds.
 #![forbid(unsafe_code)]
 
 mod fairness;
+mod gathering;
 mod horizon;
 
 use std::collections::VecDeque;
 
 pub use fairness::{Client, Crowd, Newcomers, Verdict};
+pub use gathering::Gathering;
 pub use horizon::{Poll, Polls, STOCKS_BATCH, Valve};
 
 pub const US: u64 = 1_000;
@@ -61,7 +64,7 @@ pub struct Place {
     order: u64,
     /// How long the work ran before it gave way.
     has_run: u64,
-    overtakes: bool,
+    pub overtakes: bool,
 }
 
 /// The two kinds of timer that share the worker with the queue.
@@ -219,7 +222,7 @@ impl<Work> Scheduler<Work> {
     #[inline]
     pub fn done(&mut self, turn: &Place, cost: Option<u64>) {
         self.polls.release(turn.poll);
-        self.newcomers.served(turn.verdict, cost);
+        self.newcomers.served(turn.verdict, cost, self.crowd);
         // Nobody is owed anything once nothing waits.
         let cost = if self.len == 0 { i32::MAX as u64 } else { cost.unwrap_or(0) };
         match turn.verdict.lane {

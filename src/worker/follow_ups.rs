@@ -1,7 +1,8 @@
 //! What a handler leaves to be done after it: posted events, and timers with no delay.
 //!
-//! Those for now run straight after the handler, as part of its turn. Those for the next iteration
-//! go to the back of the queue, since on stock they would wait for a whole batch of events.
+//! Events for now run straight after the handler, as part of its turn. Those for the next iteration
+//! go to the back of the queue, since on stock they would wait for a whole batch of events. Timers
+//! may gather over a few turns, but as on stock they fire before any posted event.
 
 use super::{Work, Worker, nginx};
 use crate::nginx::log::{EVENT, debug};
@@ -62,18 +63,40 @@ impl Worker {
     #[inline]
     pub(super) fn follow_up(&'static self, cycle: Cycle, turn: Turn) {
         let nginx = nginx();
-        let has_any = |queue: Option<Queue>| queue.is_some_and(|queue| !queue.is_empty());
         if !nginx.posted_events().is_empty()
             || !nginx.posted_next_events().is_empty()
             || !nginx.posted_accept_events().is_empty()
-            || has_any(nginx.posted_delayed_events())
             || has_any(nginx.posted_commit())
-            || self.timers.has_immediate()
+            || self.has_timers_for_now() && !self.gather_timers(&turn)
         {
             return self.run_follow_ups(cycle, turn);
         }
-        self.charge(&turn);
+        self.charge(turn.origin, self.now.get() - turn.began);
         self.gave_way.set(false);
+    }
+
+    /// Fires the timers that the last few turns have left. No timeout may pass what they post.
+    #[inline]
+    pub(super) fn fire_gathered(&'static self, cycle: Cycle) {
+        if self.has_timers_for_now() {
+            let turn = Turn::outside_queue(Origin::NOBODY, self.now.get());
+            self.run_follow_ups(cycle, Turn { may_defer: false, ..turn });
+        }
+    }
+
+    #[inline]
+    fn has_timers_for_now(&self) -> bool {
+        self.timers.has_immediate() || has_any(nginx().posted_delayed_events())
+    }
+
+    /// Whether the timers may wait for later turns. Those of a turn that overtook count towards
+    /// its lane's share, and OpenResty's would forget that they were armed for a datagram.
+    #[inline(never)]
+    fn gather_timers(&self, turn: &Turn) -> bool {
+        let newest = nginx().posted_delayed_events().and_then(Queue::back);
+        let stamp = (self.timers.others_armed(), newest.map_or(0, Event::address));
+        turn.place.is_some_and(|place| !place.overtakes && !turn.origin.is_for_datagram())
+            && self.gathering.borrow_mut().may_wait(turn.origin, stamp)
     }
 
     pub(super) fn serve_batch(&'static self, cycle: Cycle, batch: Batch, place: &Place) -> bool {
@@ -90,11 +113,11 @@ impl Worker {
 
     #[inline(never)]
     fn run_follow_ups(&'static self, cycle: Cycle, turn: Turn) {
-        let (posted, end) = (nginx().posted_events(), self.now.get() + SLICE);
+        let (posted, began) = (nginx().posted_events(), self.now.get());
         let mut has_fired = false;
         loop {
-            self.gather_posted(&turn);
-            let is_over = self.now.get() >= end;
+            self.collect_posted(&turn);
+            let is_over = self.now.get() >= began + SLICE;
             // As on stock, timers come before posted events.
             if let Some(due) = has_fired.then(|| self.timers.take_immediate(is_over)).flatten() {
                 self.fire(due);
@@ -116,12 +139,14 @@ impl Worker {
                 break;
             }
         }
-        self.charge(&turn);
+        let (now, mut gathering) = (self.now.get(), self.gathering.borrow_mut());
+        let is_shared = gathering.fired(now - began, |origin, cost| self.charge(origin, cost));
+        self.charge(turn.origin, if is_shared { began } else { now } - turn.began);
         self.queue_next_events(&turn);
     }
 
     /// Moves the events of the other queues to `ngx_posted_events`, or to the back of the queue.
-    fn gather_posted(&self, turn: &Turn) {
+    fn collect_posted(&self, turn: &Turn) {
         let posted = nginx().posted_events();
         posted.append(nginx().posted_accept_events());
         if let Some(commit) = nginx().posted_commit().filter(|_| posted.is_empty()) {
@@ -181,10 +206,10 @@ impl Worker {
     }
 
     #[inline]
-    fn charge(&self, turn: &Turn) {
-        if let Some(session) = turn.origin.session() {
+    fn charge(&self, origin: Origin, cost: u64) {
+        if let Some(session) = origin.session() {
             let now = self.now.get();
-            self.sessions.borrow_mut().client(session as usize).charge(now - turn.began, now);
+            self.sessions.borrow_mut().client(session as usize).charge(cost, now);
             self.lag.note_served(session as usize, now);
         }
     }
@@ -199,6 +224,11 @@ impl Worker {
     pub(super) fn spare_queue(&self) -> Queue {
         self.spare_queues.borrow_mut().pop().unwrap_or_else(Queue::leak_new)
     }
+}
+
+#[inline]
+fn has_any(queue: Option<Queue>) -> bool {
+    queue.is_some_and(|queue| !queue.is_empty())
 }
 
 #[inline]
@@ -228,7 +258,7 @@ pub fn move_next(cycle: Cycle) {
 /// Whether OpenResty's delayed queue forbids the poll to block.
 #[inline]
 pub fn any_delayed(cycle: Cycle) -> bool {
-    let any = nginx().posted_delayed_events().is_some_and(|queue| !queue.is_empty());
+    let any = has_any(nginx().posted_delayed_events());
     if any {
         debug!(EVENT, cycle.log(), "posted delayed event queue not empty making poll timeout 0");
     }

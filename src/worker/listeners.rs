@@ -347,14 +347,15 @@ impl Worker {
         }
     }
 
-    /// Stock's slow accepting keeps an overloaded worker from running out of connections. So a
-    /// listener overtakes only while there is one to spare for all that waits in the queue.
+    /// Stock's slow accepting keeps an overloaded worker from running out of connections, and a
+    /// storm of handshakes from its other clients. So a listener overtakes only while there is a
+    /// connection to spare for all that waits in the queue, and while it brings no such storm.
     fn judge(&self, cycle: Cycle, index: usize) -> Verdict {
-        let (cost, scheduler) =
-            (self.listeners.borrow_mut().state(index).cost, self.scheduler.borrow());
-        let has_room =
-            self.free_connections(cycle) > scheduler.len() + self.settings.get().capacity / 8;
-        if has_room { scheduler.crowd().judge(cost) } else { Verdict::new(Lane::Heavy, cost) }
+        let &mut State { cost, listener, .. } = self.listeners.borrow_mut().state(index);
+        let (scheduler, settings) = (self.scheduler.borrow(), self.settings.get());
+        let may_overtake = self.free_connections(cycle) > scheduler.len() + settings.capacity / 8
+            && (settings.multi_accept || !scheduler.newcomers.are_flooding(listener.address()));
+        if may_overtake { scheduler.crowd().judge(cost) } else { Verdict::new(Lane::Heavy, cost) }
     }
 
     fn free_connections(&self, cycle: Cycle) -> usize {

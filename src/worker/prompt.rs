@@ -29,6 +29,7 @@ impl Worker {
 
         self.fire_ticks(cycle);
         self.run_queue(cycle, slice);
+        self.fire_gathered(cycle);
         self.fire_timeouts(cycle);
 
         self.go_on_quitting();

@@ -237,3 +237,23 @@ fn a_tick_that_a_datagram_armed_comes_before_later_timeouts_in_the_tree() {
         assert_eq!(order(), ["tick", "timeout"]);
     });
 }
+
+#[test]
+fn a_storm_of_handshakes_takes_little_more_from_kept_clients_than_on_stock() {
+    let served = |config| {
+        let _sim = start(config);
+        flood("request", 100, 60);
+        Port::Stream.listen(|_| {
+            work(10);
+            request(0, |ev| {
+                work(700);
+                Conn::of(ev).close();
+            });
+        });
+        (0..2000).for_each(|_| arrive(Port::Stream, 0, 0));
+        run_for(1000);
+        times("request").len()
+    };
+    let [stock, patched, module] = [Config::STOCK, Config::PROMPT, Config::MODULE].map(served);
+    assert!(patched.min(module) >= stock * 95 / 100, "{stock}, {patched}, {module}");
+}

@@ -267,3 +267,26 @@ fn what_is_delivered_at_once_leaves_the_queue_half_of_the_worker() {
         assert!((2400..=2600).contains(&times("request").len()), "{}", times("request").len());
     });
 }
+
+#[test]
+fn timers_with_no_delay_gather_behind_a_few_requests_and_fire_before_the_next_poll() {
+    in_every_mode(|| {
+        let log_later = |_| {
+            note("request");
+            work(10);
+            let timer = |_| {
+                note("timer");
+                work(100);
+            };
+            Ev::new(timer).arm(0);
+        };
+        // The first of these show what such a timer costs.
+        (0..30).for_each(|n| _ = request(n, log_later));
+        (0..40).for_each(|_| _ = request(50, log_later));
+        run_for(49);
+        let before = order().len();
+        run_for(11);
+        assert_eq!(order()[before..], ["request", "timer"].repeat(4));
+        assert_eq!(times("timer").len(), 70);
+    });
+}
