@@ -79,7 +79,7 @@ def measure(store: str, work: str, count: int, seed: int) -> float:
     configuration = Path(scratch().name, "store.conf")
     configuration.write_text(f"""
         {f"load_module {MODULE};" if flavour == "module" else ""}
-        load_module {driver}; env BENCH; daemon off; master_process off; pid store.pid; error_log stderr error;
+        load_module {driver}; env BENCH; daemon off; master_process off; pid store.pid; error_log stderr crit;
         events {{ worker_connections {SPARE_CONNECTIONS + (count if "connection" in work else 0)}; }}""")
 
     command = [*WORKER_CORE, str(binary(flavour)), "-p", scratch().name, "-c", str(configuration), "-e", "stderr"]

@@ -90,8 +90,8 @@ impl ConnectionTable {
     /// Whether this is the address of a connection's own event. Nothing is read.
     #[inline]
     pub fn owns(self, address: usize) -> bool {
-        address.wrapping_sub(self.reads.addr()) < self.event_bytes
-            || address.wrapping_sub(self.writes.addr()) < self.event_bytes
+        let offset = |array: *mut ngx_event_t| address.wrapping_sub(array.addr());
+        offset(self.reads).min(offset(self.writes)) < self.event_bytes
     }
 
     /// The index of the connection whose own event has this address, and whether it is the write

@@ -43,7 +43,7 @@ impl Worker {
                 at_once += 1;
             }
         }
-        let unqueued = (!nginx().is_plain_epoll()).then(|| self.enqueue_posted(cycle, &intake));
+        let unqueued = (!polled.is_epoll).then(|| self.enqueue_posted(cycle, &intake));
         self.listeners_polled(cycle, &intake);
         if let Some(earlier) = intake.accepted_for {
             self.scheduler.borrow_mut().polls.release(earlier);

@@ -50,6 +50,7 @@ pub struct Polled {
     pub slice: u64,
     /// The listeners that other workers have asked this one to take from.
     pub requests: u64,
+    pub is_epoll: bool,
 }
 
 pub struct Polling {
@@ -116,7 +117,7 @@ impl Worker {
         } else {
             SLICE.max(SLICE_PER_POLL * (ended - began))
         };
-        Polled { time, came, ended, slice, requests }
+        Polled { time, came, ended, slice, requests, is_epoll }
     }
 
     /// `epoll_wait`, with stock's clock update and log lines.
