@@ -13,7 +13,8 @@ from results import Case, Row
 TABLE = "Light clients beside a heavy load"
 DIRECT_P99 = "direct p99, ms"
 NEW_P50 = "new p50, ms"
-WARM_UP = 0.3
+# Until each heavy client has asked a few times, nothing shows that it never pauses.
+WARM_UP = 0.8
 SECONDS = 1.2
 
 LIGHT = Clients("", connections=4, think=0.1, patience=15)

@@ -2,9 +2,9 @@
 //!
 //! A client is judged by what its *exchanges* have cost: a request, with whatever upstream replies
 //! and timers followed from it. It is light if it is **cheap**, at under half of what those who
-//! wait cost on average; or if it is **rare** while most who wait are not, having stayed away for
-//! far longer than its fair share of the worker would have made it. Both compare it with the rest,
-//! so clients that are all alike keep the kernel's order.
+//! wait cost on average; or if it is **rare**: for what it costs, it pauses between exchanges far
+//! longer than they do. Both compare it with the rest, so clients that are all alike keep the
+//! kernel's order.
 //!
 //! A new connection has no history. It is judged with the other *newcomers* of its listener and
 //! first handler, by what those have lately cost. That sorts out a storm of TLS handshakes with no
@@ -21,8 +21,12 @@ use super::{Lane, MS, US};
 const FIRST_EVENTS: u8 = 4;
 /// Newcomers are light, whatever they cost, while less than this much of their kind is waiting.
 const FEW_NEWCOMERS: u64 = MS;
-/// A client is rare if it uses under one in this many parts of its fair share.
-const RARE: u64 = 4;
+/// A client's *leisure* is its pause over its usual cost. It is kept as a logarithm, in these steps
+/// to a doubling, so that a few long pauses do not sway the crowd's mean.
+const STEPS: u64 = 8;
+/// A rare client has 32 times the leisure of one that never pauses, and 8 times the crowd's.
+const RARE: u64 = 5 * STEPS;
+const RARER: u64 = 3 * STEPS;
 /// One exchange counts as no more than this many times the usual, for the worker may have lost
 /// its CPU in the middle of it.
 const OUTLIER: u64 = 4;
@@ -39,11 +43,11 @@ const PAUSE: u64 = 10 * MS;
 pub struct Crowd {
     len: u64,
     cost: u64,
-    rare: u64,
+    leisure: u64,
 }
 
 impl Crowd {
-    pub const NONE: Crowd = Crowd { len: 0, cost: 0, rare: 0 };
+    pub const NONE: Crowd = Crowd { len: 0, cost: 0, leisure: 0 };
 
     /// The lane for work that is judged by its cost alone.
     #[inline]
@@ -57,24 +61,29 @@ impl Crowd {
     }
 
     #[inline]
+    fn finds_rare(self, leisure: u64) -> bool {
+        leisure >= RARE && (leisure - RARER) * self.len > self.leisure
+    }
+
+    #[inline]
     pub(super) fn join(&mut self, verdict: Verdict) {
         self.len += 1;
         self.cost += u64::from(verdict.cost);
-        self.rare += u64::from(verdict.is_rare);
+        self.leisure += u64::from(verdict.leisure);
     }
 
     #[inline]
     pub(super) fn leave(&mut self, verdict: Verdict) {
         self.len -= 1;
         self.cost -= u64::from(verdict.cost);
-        self.rare -= u64::from(verdict.is_rare);
+        self.leisure -= u64::from(verdict.leisure);
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Verdict {
     pub lane: Lane,
-    is_rare: bool,
+    leisure: u8,
     /// What the work is expected to cost.
     cost: u32,
     /// One more than the index of the newcomers that it was judged with, or 0.
@@ -84,7 +93,7 @@ pub struct Verdict {
 impl Verdict {
     #[inline]
     pub fn new(lane: Lane, cost: u64) -> Verdict {
-        Verdict { lane, is_rare: false, cost: clamp(cost), kind: 0 }
+        Verdict { lane, leisure: 0, cost: clamp(cost), kind: 0 }
     }
 }
 
@@ -98,8 +107,8 @@ pub struct Client {
     spent: u32,
     /// As in [`Verdict`], while it is judged as a newcomer.
     kind: u32,
-    /// How many milliseconds it stayed away before its last input.
-    away: u16,
+    /// Before its last two inputs. The greater counts, for any client may once ask again at once.
+    leisure: [u8; 2],
     exchanges: u8,
 }
 
@@ -128,8 +137,9 @@ impl Client {
         if is_own || away > PAUSE {
             self.begin_exchange();
         }
-        if is_own {
-            self.away = (away / MS).min(u16::MAX.into()) as u16;
+        if is_own && self.usual != 0 {
+            let leisure = log(away).saturating_sub(log(self.usual.into()));
+            self.leisure = [leisure.min(u8::MAX.into()) as u8, self.leisure[0]];
         }
         if self.exchanges > FIRST_EVENTS {
             self.kind = 0;
@@ -138,7 +148,7 @@ impl Client {
             let verdict = newcomers.judge(self.kind, crowd);
             // One that had to wait with the crowd goes on by its own history.
             self.kind = if verdict.lane == Lane::Light { self.kind } else { 0 };
-            return verdict;
+            return Verdict { leisure: self.leisure(), ..verdict };
         }
         self.verdict(crowd)
     }
@@ -147,16 +157,21 @@ impl Client {
     #[inline]
     pub fn verdict(&self, crowd: Crowd) -> Verdict {
         let (usual, spent) = (u64::from(self.usual), u64::from(self.spent));
-        let is_rare =
-            u64::from(self.away) * MS > RARE * crowd.len * usual && spent <= OUTLIER * usual;
+        let leisure = self.leisure();
         // A newcomer's exchange is light to its end, unless that is long in coming.
         let is_light = self.kind != 0 && spent <= FEW_NEWCOMERS
-            || is_rare && 2 * crowd.rare < crowd.len
+            || crowd.finds_rare(leisure.into())
             || crowd.finds_cheap(usual.max(spent));
         Verdict {
-            is_rare,
+            leisure,
             ..Verdict::new(if is_light { Lane::Light } else { Lane::Heavy }, usual.max(spent))
         }
+    }
+
+    #[inline]
+    fn leisure(&self) -> u8 {
+        let is_usual = u64::from(self.spent) <= OUTLIER * u64::from(self.usual);
+        if is_usual { self.leisure[0].max(self.leisure[1]) } else { 0 }
     }
 
     /// The usual cost falls quickly and rises slowly.
@@ -238,6 +253,12 @@ impl Newcomers {
             *until = limit.min(self.worked.max(*until) + NEWCOMERS_PART * cost);
         }
     }
+}
+
+/// A logarithm in [`STEPS`], plus a constant: a float's exponent, and the top of its fraction.
+#[inline]
+fn log(time: u64) -> u32 {
+    (time as i64 as f32).to_bits() >> (f32::MANTISSA_DIGITS - 1 - STEPS.ilog2())
 }
 
 #[inline]

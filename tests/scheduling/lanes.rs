@@ -41,11 +41,40 @@ fn a_cheap_client_does_not_wait_for_expensive_ones() {
 #[test]
 fn a_rare_client_does_not_wait_although_its_requests_cost_the_same() {
     in_both_forms(Config::PROMPT, || {
-        flood("heavy", 100, 200);
+        // It uses more than its share of so busy a worker.
+        flood("heavy", 1000, 200);
         let waits = client(200, 100_000);
-        run_for(1500);
+        run_for(2500);
         assert!(longest(&waits) <= 1000, "{waits:?}");
     });
+}
+
+#[test]
+fn alike_clients_that_pause_at_random_keep_the_kernels_order() {
+    for mean in [2000.0, 10_000.0, 50_000.0] {
+        in_both_forms(Config::PROMPT, || {
+            let random = Rc::new(RefCell::new(fastrand::Rng::with_seed(0)));
+            let (latest, overtaken) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
+            for _ in 0..500 {
+                let (random, latest, overtaken) =
+                    (random.clone(), latest.clone(), overtaken.clone());
+                let asked = Cell::new(0);
+                request(0, move |ev| {
+                    note("request");
+                    let overtakes = latest.replace(asked.get()) > asked.get() + 1000;
+                    overtaken
+                        .set(overtaken.get() + usize::from(overtakes && elapsed() > 1_000_000));
+                    work(200);
+                    let pause = (-mean * (1.0 - random.borrow_mut().f64()).ln()) as u64;
+                    asked.set(elapsed() + pause);
+                    send(Conn::of(ev), pause);
+                });
+            }
+            run_for(2000);
+            let (served, overtaken) = (times("request").len(), overtaken.get());
+            assert!(served > 9000 && overtaken <= 5, "{overtaken} of {served}");
+        });
+    }
 }
 
 #[test]
