@@ -7,7 +7,7 @@
 use super::MS;
 
 /// How much work may gather.
-const LIMIT: u64 = MS;
+const LIMIT: u64 = 2 * MS;
 
 pub struct Gathering<Owner> {
     /// The turns that have left timers.

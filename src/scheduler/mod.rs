@@ -135,12 +135,12 @@ impl<Work> Scheduler<Work> {
         self.crowd
     }
 
-    /// Adds work at the back.
+    /// Adds work at the back. `queued_at` is as in [`Place`].
     #[inline]
-    pub fn push(&mut self, work: Work, verdict: Verdict, poll: Poll, now: u64) {
+    pub fn push(&mut self, work: Work, verdict: Verdict, poll: Poll, queued_at: u64) {
         let place = Place {
             poll,
-            queued_at: now,
+            queued_at,
             verdict,
             order: self.next_order,
             has_run: 0,
@@ -192,9 +192,11 @@ impl<Work> Scheduler<Work> {
             }
         }
         let is_late = now.saturating_sub(first?.1) >= PATIENCE;
+        // Light work that has begun would not have let the others past on stock.
+        let is_urgent = |(_, queued_at)| is_late || queued_at == 0;
         let lane = match oldest {
             Lane::Heavy | Lane::Bulk
-                if is_late && self.light.allows() && head(Lane::Light).is_some() =>
+                if self.light.allows() && head(Lane::Light).is_some_and(is_urgent) =>
             {
                 Lane::Light
             }

@@ -234,7 +234,7 @@ impl Worker {
                 );
                 let mut scheduler = self.scheduler.borrow_mut();
                 match verdict.lane {
-                    Lane::Light => scheduler.push(work, verdict, place.poll, self.now.get()),
+                    Lane::Light => scheduler.push(work, verdict, place.poll, 0),
                     _ => scheduler.resume(work, place, self.now.get() - began),
                 }
                 return true;

@@ -257,3 +257,25 @@ fn a_storm_of_handshakes_takes_little_more_from_kept_clients_than_on_stock() {
     let [stock, patched, module] = [Config::STOCK, Config::PROMPT, Config::MODULE].map(served);
     assert!(patched.min(module) >= stock * 95 / 100, "{stock}, {patched}, {module}");
 }
+
+#[test]
+fn a_light_listener_that_gives_way_keeps_its_place() {
+    in_both_forms(MULTI_ACCEPT, || {
+        taking(Port::Datagrams, "datagram", 5);
+        let ask = |_| {
+            note("request");
+            work(200);
+        };
+        let clients: Vec<Conn> = (0..5).map(|_| request(0, ask)).collect();
+        let all_ask = || clients.iter().for_each(|&client| send(client, 0));
+        // Until they are no newcomers, which are light too.
+        for _ in 0..6 {
+            all_ask();
+            run_for(2);
+        }
+        (0..150).for_each(|_| arrive(Port::Datagrams, 0, 0));
+        all_ask();
+        run_for(10);
+        assert_eq!(order(), ["request", "datagram", "request"]);
+    });
+}

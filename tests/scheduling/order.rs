@@ -286,7 +286,7 @@ fn timers_with_no_delay_gather_behind_a_few_requests_and_fire_before_the_next_po
         run_for(49);
         let before = order().len();
         run_for(11);
-        assert_eq!(order()[before..], ["request", "timer"].repeat(4));
+        assert_eq!(order()[before..], ["request", "timer"].repeat(2));
         assert_eq!(times("timer").len(), 70);
     });
 }
