@@ -150,6 +150,7 @@ ngx_evcore_describe_host(ngx_evcore_description_t *d)
     ngx_evcore_field(ngx_cycle_t, log);
     ngx_evcore_field(ngx_cycle_t, free_connections);
     ngx_evcore_field(ngx_cycle_t, free_connection_n);
+    ngx_evcore_field(ngx_cycle_t, reusable_connections_n);
     ngx_evcore_field(ngx_cycle_t, listening);
     ngx_evcore_field(ngx_cycle_t, connection_n);
     ngx_evcore_field(ngx_cycle_t, connections);

@@ -3,7 +3,8 @@
 //! Each worker keeps its load in a *seat*, in memory that all workers of one configuration share.
 //! Before it accepts, a worker looks at the others' seats. If another should have the connection,
 //! it asks that one to take it and leaves the listener for a moment. Whenever there is doubt it
-//! accepts, so a worker that is stopped or dead can delay a connection but never strand it.
+//! accepts, so a worker that is stopped or dead can delay a connection but never strand it. Only a
+//! worker that would have to drop the connection leaves it even then.
 //!
 //! - [`choice`]: who should accept, as a pure function.
 //! - [`seats`]: the shared memory.
@@ -164,6 +165,13 @@ impl Balance {
     ) -> bool {
         let seat = &self.seats.get()[worker];
         !seat.request(bit_of(listener), now) || wake(seat.process_slot(), seat.pid())
+    }
+
+    /// Another worker that has room, whether or not it is responsive.
+    pub fn other_with_room(&self, is_wanted: impl Fn(usize) -> bool) -> Option<usize> {
+        let seats = self.seats.get();
+        let others = (0..seats.len()).filter(|&other| Some(other) != self.number());
+        others.filter(|&other| is_wanted(other)).find(|&other| seats[other].can_accept())
     }
 
     /// How many connections a worker has accepted.

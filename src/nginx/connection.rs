@@ -34,6 +34,13 @@ impl Cycle {
         unsafe { (*self.0).connection_n.saturating_sub((*self.0).free_connection_n) }
     }
 
+    /// Whether `ngx_get_connection` would fail: none is free, and none is idle to be closed.
+    #[inline]
+    pub fn is_full(self) -> bool {
+        // SAFETY: a `Cycle` is live.
+        unsafe { (*self.0).free_connection_n == 0 && (*self.0).reusable_connections_n == 0 }
+    }
+
     /// The connection that `ngx_get_connection` will give out next, unless it first frees some.
     pub fn next_connection(self) -> Option<Connection> {
         // SAFETY: a `Cycle` is live.

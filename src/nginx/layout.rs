@@ -68,7 +68,8 @@ fn ours() -> impl Iterator<Item = Fact> {
             fd, addr_text, type_, backlog, connection, worker
         } { reuseport: set_reuseport_raw }
         ngx_cycle_t {
-            log, free_connections, free_connection_n, listening, connection_n, connections, read_events, write_events
+            log, free_connections, free_connection_n, reusable_connections_n,
+            listening, connection_n, connections, read_events, write_events
         } {}
         ngx_log_t { log_level, file, connection, writer, next } {}
         ngx_open_file_t { fd, name } {}

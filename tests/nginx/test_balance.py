@@ -227,6 +227,18 @@ def test_nothing_waits_for_an_emptiest_worker_that_cannot_accept(start, trouble,
         assert lasting(server, 30)[pid] == []
 
 
+@LISTENERS
+def test_a_full_worker_drops_nothing_while_another_is_only_stopped(start, listen):
+    server = start(2, listen=listen, expect="left in connection|aborting")
+    (_, filling), (other, _kept) = one_connection_each(server).items()
+    server.send("/probe/no_connections", filling)
+    server.logged("probe: full")
+    with stopped(other):
+        waiting = [server.send("/ok") for _ in range(20)]
+        time.sleep(0.1)
+    assert [answerer(connection) for connection in waiting] == [other] * 20
+
+
 def request_from(server, port):
     """Under reuseport, the client's port decides whose socket gets the connection."""
     connection = socket.socket()

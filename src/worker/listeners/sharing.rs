@@ -91,9 +91,10 @@ impl Worker {
             return true;
         }
         let state = listeners.state(index);
-        let other = match state.listener.owner() {
+        let (owner, is_full) = (state.listener.owner(), cycle.is_full());
+        let other = match owner {
             None => match self.balance.choose(cycle.open_connections(), now) {
-                Choice::Accept { .. } => return true,
+                Choice::Accept { .. } => Some(me),
                 Choice::HandTo(worker) => Some(worker),
             },
             Some(owner) => match (
@@ -101,12 +102,24 @@ impl Worker {
                 owner == me,
             ) {
                 (Relief::Needed, true) => Some(neighbour),
-                (_, true) | (Relief::Needed, false) => return true,
+                (_, true) | (Relief::Needed, false) => Some(me),
                 (Relief::WakeOwner, false) => Some(owner),
                 (Relief::NotNeeded, false) => None,
             },
         };
-        if other.is_some_and(|worker| !self.hand_over(state, index, worker)) {
+        // A full worker would drop the connection, so even one that may be stuck is a better bet.
+        let watches = |worker| {
+            owner.is_none_or(|owner| worker == if owner == me { neighbour } else { owner })
+        };
+        let other = match other {
+            Some(worker) if worker == me && is_full => {
+                self.balance.other_with_room(watches).or(other)
+            }
+            _ => other,
+        };
+        if other
+            .is_some_and(|worker| worker == me || !self.hand_over(state, index, worker) && !is_full)
+        {
             return true;
         }
         watch(state.listener, false);
