@@ -83,6 +83,7 @@ def test_njs_set_timeout(nginx, tmp_path):
 def test_an_nchan_subscriber_times_out(nginx):
     server = nginx(
         modules=[DEBIAN_MODULES / "ngx_nchan_module.so"],
+        http="nchan_message_temp_path nchan;",
         server="location /sub { nchan_subscriber; nchan_channel_id c; nchan_subscriber_timeout 1s; }",
     )
     start = time.monotonic()

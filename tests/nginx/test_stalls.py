@@ -175,7 +175,7 @@ def test_an_access_log_on_a_full_pipe(nginx, tmp_path):
 @plain_stack
 def test_a_slow_file(nginx, call):
     # As Ubuntu and Fedora build. The kernel does not tell a blocked thread's frame pointer.
-    server = nginx(level="error", probe=probe("stock", "-fno-omit-frame-pointer"))
+    server = nginx(level="error", probe=probe("stock", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls"))
     slow = fifo(server.directory / "slow")
     with open(slow, "r+b", 0) if call == "read" else contextlib.nullcontext():
         client = server.send("/probe/read")
