@@ -322,7 +322,7 @@ def test_under_reuseport_every_worker_has_a_neighbour_after_their_number_changes
 
 @LISTENERS
 def test_a_binary_upgrade_drops_nothing_and_still_goes_around_a_stuck_worker(form, listen):
-    server = Nginx(form, workers=3, listen=listen, daemon="on", wrapper=[])
+    server = Nginx(form, workers=3, listen=listen, daemon="on", wrapper=[], main="env ASAN_OPTIONS;")
     server.binary = server.directory / "nginx"
     server.binary.symlink_to(binary(form))
     with server:

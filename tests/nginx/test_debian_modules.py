@@ -3,10 +3,11 @@
 import functools
 import json
 import time
+from pathlib import Path
 
 import pytest
 
-from harness import DEBIAN, DEBIAN_MODULES, free_port, is_running, receive, wait_for
+from harness import DEBIAN, DEBIAN_MODULES, free_port, is_running, receive, scratch, wait_for
 
 pytestmark = pytest.mark.needs(DEBIAN)
 
@@ -81,9 +82,11 @@ def test_njs_set_timeout(nginx, tmp_path):
 
 
 def test_an_nchan_subscriber_times_out(nginx):
+    # nchan always makes the directory that it was built with, whose parent only nginx's package has.
+    module, built = Path(scratch().name, "ngx_nchan_module.so"), (DEBIAN_MODULES / "ngx_nchan_module.so").read_bytes()
+    module.write_bytes(built.replace(b"/var/lib/nginx/body", b"nchan_temporary_dir"))
     server = nginx(
-        modules=[DEBIAN_MODULES / "ngx_nchan_module.so"],
-        http="nchan_message_temp_path nchan;",
+        modules=[module],
         server="location /sub { nchan_subscriber; nchan_channel_id c; nchan_subscriber_timeout 1s; }",
     )
     start = time.monotonic()
