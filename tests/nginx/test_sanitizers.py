@@ -23,4 +23,4 @@ def test_undefined_behaviour_sanitizer_is_on(nginx):
 
 @pytest.mark.skipif("valgrind" not in WRAPPER, reason="needs valgrind")
 def test_valgrind_sees_the_rust_side(nginx):
-    assert reports(nginx, "use_after_free", r"(?s)Invalid read.{0,800}\.rs:\d+")
+    assert reports(nginx, "use_after_free", r"Invalid read.*\n.* at .*\.rs:\d+")

@@ -69,6 +69,7 @@ impl Holder {
         if result != 0 {
             return Err(io::Error::last_os_error());
         }
+        provide_signal_stack();
         set_action(signal, our_action());
         Ok(Holder { signal, timer: timer.expose_provenance() })
     }
@@ -133,6 +134,22 @@ fn action_of(signal: c_int) -> libc::sighandler_t {
         let mut action: libc::sigaction = zeroed();
         let failed = libc::sigaction(signal, null(), &mut action) != 0;
         if failed { libc::SIG_ERR } else { action.sa_sigaction }
+    }
+}
+
+/// Gives this thread a signal stack unless it has one. Without any, valgrind kills a process whose
+/// stack must grow for an `SA_ONSTACK` handler.
+fn provide_signal_stack() {
+    /// Other handlers may come to use it too. It is touched only as far as they do.
+    const SIZE: usize = 1 << 20;
+
+    // SAFETY: all zeros is a valid `stack_t`, and the new stack's memory is never freed.
+    unsafe {
+        let mut old: libc::stack_t = zeroed();
+        if libc::sigaltstack(null_mut(), &mut old) == 0 && old.ss_flags & libc::SS_DISABLE != 0 {
+            let ss_sp = vec![0u8; SIZE].leak().as_mut_ptr().cast();
+            libc::sigaltstack(&libc::stack_t { ss_sp, ss_flags: 0, ss_size: SIZE }, null_mut());
+        }
     }
 }
 

@@ -253,6 +253,7 @@ probe_use_after_free(ngx_http_request_t *r)
         return probe_reply(r, "%d", ev->timer_set);
     }
 
+    ngx_add_timer(ev, 1000);
     ngx_del_timer(ev);
 
     return probe_reply(r, "done");
