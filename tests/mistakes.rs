@@ -125,9 +125,12 @@ fn without_the_ledger_a_broken_list_aborts_and_says_why() {
         zero_timer(timers[1]);
         return run_for(20);
     }
+    // The runner is qemu, where this is a cross build.
+    let script = r#"ulimit -c 0
+        exec $CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER "$0" --nocapture a_broken_list_aborts"#;
     for form in ["patched", "module"] {
         let child = Command::new("sh")
-            .args(["-c", r#"ulimit -c 0; exec "$0" --nocapture a_broken_list_aborts"#])
+            .args(["-c", script])
             .arg(std::env::current_exe().unwrap())
             .env("BREAK_A_LIST", form)
             .output()
