@@ -67,6 +67,16 @@ pub struct Place {
     pub overtakes: bool,
 }
 
+impl Place {
+    /// After this turn, in a run of turns that began at `start`. While nothing has waited long,
+    /// what a poll reported could not overtake. It would only break up the batch, and the peers
+    /// would have to be woken more often.
+    #[inline]
+    pub fn is_worth_polling_after(&self, start: u64, now: u64) -> bool {
+        self.overtakes || now - self.queued_at.min(start) >= PATIENCE
+    }
+}
+
 /// The two kinds of timer that share the worker with the queue.
 #[derive(Clone, Copy)]
 pub enum Timers {

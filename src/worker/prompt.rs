@@ -60,10 +60,10 @@ impl Worker {
         }
     }
 
-    /// Takes turns until the slice is over or a tick is due, and always at least one.
+    /// Takes turns until it is time to poll or a tick is due, and always at least one.
     #[inline]
     fn run_queue(&'static self, cycle: Cycle, slice: u64) {
-        let (end, mut checked) = (self.now.get() + slice, host().now());
+        let (start, mut checked) = (self.now.get(), host().now());
         while let Some((work, place)) = self.next_turn() {
             let began = self.now.get();
             let has_run = match work {
@@ -78,7 +78,9 @@ impl Worker {
             self.turns.set(self.turns.get() + 1);
             self.scheduler.borrow_mut().done(&place, has_run.then(|| self.now.get() - began));
 
-            if self.now.get() >= end {
+            let now = self.now.get();
+            let is_report = matches!(work, Work::Report { .. });
+            if now >= start + slice && (!is_report || place.is_worth_polling_after(start, now)) {
                 break;
             }
             if std::mem::replace(&mut checked, host().now()) != checked

@@ -179,7 +179,7 @@ fn a_reply_takes_the_lane_of_its_client() {
         run_for(600);
         let later = light.take().split_off(20);
         assert!(later.iter().all(|&wait| wait <= 3000), "{later:?}");
-        assert!(longest(&heavy[0]).min(longest(&heavy_with_cheap_replies)) > 10_000);
+        assert!(longest(&heavy[50]).min(longest(&heavy_with_cheap_replies)) > 10_000);
     });
 }
 
@@ -255,5 +255,14 @@ fn work_that_first_gives_way_after_long_goes_behind_what_it_kept_waiting() {
         request(0, noting("request"));
         run_for(40);
         assert_eq!(order(), ["request", "rest"]);
+    });
+}
+
+#[test]
+fn a_batch_that_nothing_could_overtake_is_not_broken_up_by_polls() {
+    in_both_forms(Config::PROMPT, || {
+        batch("request", Role::Client, 100, 15);
+        iterate();
+        assert_eq!(times("request").len(), 100);
     });
 }

@@ -24,7 +24,7 @@ int sim_epoll_wait(struct epoll_event *list, int size, int timeout);
 
 ngx_uint_t                 ngx_timer_resolution;
 ngx_uint_t                 nevents;
-static struct epoll_event  event_list[512];
+static struct epoll_event  event_list[4096];
 
 
 void

@@ -133,7 +133,9 @@ impl Sim {
             c::sim_always_posts = (!config.epoll).into();
             c::sim_event_flags =
                 if config.epoll || config.wrapped { NGX_USE_EPOLL_EVENT as usize } else { 0 };
-            c::nevents = config.epoll_events;
+            // poll(2) reports all that is ready, and oracle.c has room for this many.
+            let is_bounded = config.epoll || config.wrapped;
+            c::nevents = if is_bounded { config.epoll_events } else { 4096 };
 
             assert_eq!(ngx_evcore_attach(c::sim_host()), 0, "{:?}", take_log());
             timer_init();
