@@ -23,19 +23,21 @@ def test_replies_between_requests_keep_the_upstream_pool_from_overflowing(nginx,
     """In the kernel's order, each request finds the connection that the reply before it has freed."""
     server = nginx(flavour, **pooled(upstream, 32))
     clients, newcomers = server.kept(200), server.kept(200)
-    server.send("/p", clients[0])
+    # The nap outweighs what else a request costs, and what the machine adds, so none looks light.
+    path = "/p?nap=2000"
+    server.send(path, clients[0])
     peers = [upstream.accept()]
     # All get the same history. One upstream connection serves it, and stays in use.
     for previous, client in itertools.pairwise([*(clients + newcomers) * 5, clients[0]]):
         peers[0].sendall(REPLY)
         assert receive(previous)[0] == 200
-        server.send("/p", client)
+        server.send(path, client)
         peers[0].recv(4096)
-    peers += [upstream.accept() for client in clients[1:] if server.send("/p", client)]
+    peers += [upstream.accept() for client in clients[1:] if server.send(path, client)]
     with stopped(*server.workers()):
         for peer, newcomer in zip(peers, newcomers):
             peer.sendall(REPLY)
-            server.send("/p", newcomer)
+            server.send(path, newcomer)
     assert [receive(client)[0] for client in clients] == [200] * 200
     upstream.listener.settimeout(0.2)
     with contextlib.suppress(TimeoutError):
