@@ -167,11 +167,13 @@ impl Balance {
         !seat.request(bit_of(listener), now) || wake(seat.process_slot(), seat.pid())
     }
 
-    /// Another worker that has room, whether or not it is responsive.
-    pub fn other_with_room(&self, is_wanted: impl Fn(usize) -> bool) -> Option<usize> {
+    /// Another worker that has room, whether or not it is responsive. With `only`, no other will do.
+    pub fn other_with_room(&self, only: Option<usize>) -> Option<usize> {
         let seats = self.seats.get();
         let others = (0..seats.len()).filter(|&other| Some(other) != self.number());
-        others.filter(|&other| is_wanted(other)).find(|&other| seats[other].can_accept())
+        others
+            .filter(|&other| only.is_none_or(|only| other == only))
+            .find(|&other| seats[other].can_accept())
     }
 
     /// How many connections a worker has accepted.

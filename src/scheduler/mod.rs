@@ -28,8 +28,8 @@ pub use horizon::{Poll, Polls, STOCKS_BATCH, Valve};
 pub const US: u64 = 1_000;
 pub const MS: u64 = 1_000_000;
 
-/// How long the worker runs one kind of work before it polls again. A light client waits for this
-/// long to be noticed, and a poll that finds nothing costs under a microsecond.
+/// How long a worker that is behind runs one kind of work before it polls again. A light client
+/// waits for this long to be noticed, and a poll that finds nothing costs under a microsecond.
 pub const SLICE: u64 = 250 * US;
 /// How long a handler runs before it is asked to give way. Doing so costs it a few microseconds.
 pub const GIVE_WAY_AFTER: u64 = 500 * US;

@@ -38,6 +38,11 @@ impl<'a> Turn<'a> {
     pub fn outside_queue(origin: Origin, began: u64) -> Turn<'a> {
         Turn { origin, began, place: None, may_defer: true, reading_since: None }
     }
+
+    /// For work that is nobody's, and of which nothing may be left to a later turn.
+    pub fn whole(began: u64) -> Turn<'a> {
+        Turn { may_defer: false, ..Turn::outside_queue(Origin::NOBODY, began) }
+    }
 }
 
 /// Posted events that wait for a turn. They stay posted, in a queue of their own, so that their
@@ -79,8 +84,7 @@ impl Worker {
     #[inline]
     pub(super) fn fire_gathered(&'static self, cycle: Cycle) {
         if self.has_timers_for_now() {
-            let turn = Turn::outside_queue(Origin::NOBODY, self.now.get());
-            self.run_follow_ups(cycle, Turn { may_defer: false, ..turn });
+            self.run_follow_ups(cycle, Turn::whole(self.now.get()));
         }
     }
 

@@ -58,8 +58,7 @@ impl Worker {
         if let Some(unqueued) = unqueued {
             nginx().posted_events().append(unqueued);
             self.spare_queues.borrow_mut().push(unqueued);
-            let turn = Turn::outside_queue(Origin::NOBODY, self.now.get());
-            self.follow_up(cycle, Turn { may_defer: false, ..turn });
+            self.follow_up(cycle, Turn::whole(self.now.get()));
         }
     }
 

@@ -6,13 +6,12 @@ import gzip
 import hashlib
 import http.client
 import random
-import ssl
 import time
 from pathlib import Path
 
 import pytest
 
-from harness import ORDER, PATIENCE, Nginx, free_port, receive, scratch, stopped, tls, wait_for
+from harness import ORDER, PATIENCE, TLS_CLIENT, Nginx, free_port, receive, scratch, stopped, tls, wait_for
 from peers import Http2, repeating
 
 GZIP = "gzip on; gzip_types *; gzip_proxied any; gzip_min_length 0;"
@@ -193,7 +192,7 @@ def test_a_stream_session_arrives_intact(serve, secure):
     connection = http.client.HTTPConnection("127.0.0.1", port)
     connection.sock = server.connect(port)
     if secure:
-        connection.sock = ssl._create_unverified_context().wrap_socket(connection.sock)
+        connection.sock = TLS_CLIENT.wrap_socket(connection.sock)
     with company(server):
         for _ in range(3):
             connection.request("GET", "/d/text")

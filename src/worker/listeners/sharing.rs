@@ -92,7 +92,7 @@ impl Worker {
         }
         let state = listeners.state(index);
         let (owner, is_full) = (state.listener.owner(), cycle.is_full());
-        let other = match owner {
+        let mut other = match owner {
             None => match self.balance.choose(cycle.open_connections(), now) {
                 Choice::Accept { .. } => Some(me),
                 Choice::HandTo(worker) => Some(worker),
@@ -108,18 +108,15 @@ impl Worker {
             },
         };
         // A full worker would drop the connection, so even one that may be stuck is a better bet.
-        let watches = |worker| {
-            owner.is_none_or(|owner| worker == if owner == me { neighbour } else { owner })
-        };
-        let other = match other {
-            Some(worker) if worker == me && is_full => {
-                self.balance.other_with_room(watches).or(other)
-            }
-            _ => other,
-        };
-        if other
-            .is_some_and(|worker| worker == me || !self.hand_over(state, index, worker) && !is_full)
-        {
+        if is_full && other == Some(me) {
+            let only = owner.map(|owner| if owner == me { neighbour } else { owner });
+            other = self.balance.other_with_room(only).or(other);
+        }
+        if other == Some(me) {
+            return true;
+        }
+        let is_in_doubt = other.is_some_and(|worker| !self.hand_over(state, index, worker));
+        if is_in_doubt && !is_full {
             return true;
         }
         watch(state.listener, false);
