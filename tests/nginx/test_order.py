@@ -22,9 +22,8 @@ def pooled(upstream, size, extra=""):
 def test_replies_between_requests_keep_the_upstream_pool_from_overflowing(nginx, flavour, upstream):
     """In the kernel's order, each request finds the connection that the reply before it has freed."""
     server = nginx(flavour, **pooled(upstream, 32))
-    clients, newcomers = server.kept(200), server.kept(200)
-    # The nap outweighs what else a request costs, and what the machine adds, so none looks light.
-    path = "/p?nap=2000"
+    clients, newcomers, ahead = server.kept(200), server.kept(200), server.kept(100)
+    path = "/p"
     server.send(path, clients[0])
     peers = [upstream.accept()]
     # All get the same history. One upstream connection serves it, and stays in use.
@@ -35,6 +34,10 @@ def test_replies_between_requests_keep_the_upstream_pool_from_overflowing(nginx,
         peers[0].recv(4096)
     peers += [upstream.accept() for client in clients[1:] if server.send(path, client)]
     with stopped(*server.workers()):
+        # Each is judged against those queued before it. Without these cheap requests, one early
+        # client that had lost the CPU would make the next few look light.
+        for client in ahead:
+            server.send("/ok", client)
         for peer, newcomer in zip(peers, newcomers):
             peer.sendall(REPLY)
             server.send(path, newcomer)
