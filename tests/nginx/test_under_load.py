@@ -37,6 +37,8 @@ def fill_send_buffer(sender, receiver):
         data = receiver.recv(1 << 20)
         assert data
         left -= len(data)
+        # The mail proxy counts only the client's events as activity, and one that keeps up has none.
+        receiver.sendall(b".")
     writer.join()
     seconds_until_closed(receiver)
     return time.monotonic() - start
