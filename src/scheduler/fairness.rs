@@ -30,6 +30,8 @@ const RARER: u64 = 3 * STEPS;
 /// One exchange counts as no more than this many times the usual, for the worker may have lost
 /// its CPU in the middle of it.
 const OUTLIER: u64 = 4;
+/// The typical turn is the mean of about this many.
+const RECENT_TURNS: u64 = 64;
 /// A listener's expensive newcomers are let in ahead of the queue for one part in this many of the
 /// worker's time, and for a burst of this much.
 const NEWCOMERS_PART: u64 = 8;
@@ -44,10 +46,12 @@ pub struct Crowd {
     len: u64,
     cost: u64,
     leisure: u64,
+    /// What a turn has lately cost, whoever's it was.
+    typical_turn: u64,
 }
 
 impl Crowd {
-    pub const NONE: Crowd = Crowd { len: 0, cost: 0, leisure: 0 };
+    pub const NONE: Crowd = Crowd { len: 0, cost: 0, leisure: 0, typical_turn: 0 };
 
     /// The lane for work that is judged by its cost alone.
     #[inline]
@@ -77,6 +81,11 @@ impl Crowd {
         self.len -= 1;
         self.cost -= u64::from(verdict.cost);
         self.leisure -= u64::from(verdict.leisure);
+    }
+
+    #[inline]
+    pub(super) fn note_turn(&mut self, cost: u64) {
+        self.typical_turn = ((RECENT_TURNS - 1) * self.typical_turn + cost) / RECENT_TURNS;
     }
 }
 
@@ -110,6 +119,8 @@ pub struct Client {
     /// Before its last two inputs. The greater counts, for any client may once ask again at once.
     leisure: [u8; 2],
     exchanges: u8,
+    /// Whether its last exchange bore out what was usual before it.
+    is_steady: bool,
 }
 
 impl Client {
@@ -156,28 +167,32 @@ impl Client {
     /// Judges more work for the current exchange.
     #[inline]
     pub fn verdict(&self, crowd: Crowd) -> Verdict {
-        let (usual, spent) = (u64::from(self.usual), u64::from(self.spent));
-        let leisure = self.leisure();
+        let (cost, leisure) = (u64::from(self.usual.max(self.spent)), self.leisure());
         // A newcomer's exchange is light to its end, unless that is long in coming.
-        let is_light = self.kind != 0 && spent <= FEW_NEWCOMERS
+        let is_light = self.kind != 0 && u64::from(self.spent) <= FEW_NEWCOMERS
             || crowd.finds_rare(leisure.into())
-            || crowd.finds_cheap(usual.max(spent));
-        Verdict {
-            leisure,
-            ..Verdict::new(if is_light { Lane::Light } else { Lane::Heavy }, usual.max(spent))
-        }
+            || crowd.finds_cheap(cost);
+        // A cost that has been seen only once must not make everybody behind it look cheap.
+        let is_known = self.is_steady && self.is_as_usual();
+        let cost = if is_known { cost } else { cost.min(OUTLIER * crowd.typical_turn) };
+        Verdict { leisure, ..Verdict::new(if is_light { Lane::Light } else { Lane::Heavy }, cost) }
+    }
+
+    #[inline]
+    fn is_as_usual(&self) -> bool {
+        u64::from(self.spent) <= OUTLIER * u64::from(self.usual)
     }
 
     #[inline]
     fn leisure(&self) -> u8 {
-        let is_usual = u64::from(self.spent) <= OUTLIER * u64::from(self.usual);
-        if is_usual { self.leisure[0].max(self.leisure[1]) } else { 0 }
+        if self.is_as_usual() { self.leisure[0].max(self.leisure[1]) } else { 0 }
     }
 
     /// The usual cost falls quickly and rises slowly.
     #[inline]
     fn begin_exchange(&mut self) {
         let (usual, spent) = (u64::from(self.usual), u64::from(std::mem::take(&mut self.spent)));
+        self.is_steady = usual.max(spent) <= OUTLIER * usual.min(spent);
         self.usual = clamp(match spent {
             0 => usual,
             _ if self.exchanges <= FIRST_EVENTS => spent,

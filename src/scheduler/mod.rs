@@ -235,6 +235,7 @@ impl<Work> Scheduler<Work> {
     pub fn done(&mut self, turn: &Place, cost: Option<u64>) {
         self.polls.release(turn.poll);
         self.newcomers.served(turn.verdict, cost, self.crowd);
+        cost.into_iter().for_each(|cost| self.crowd.note_turn(cost));
         // Nobody is owed anything once nothing waits.
         let cost = if self.len == 0 { i32::MAX as u64 } else { cost.unwrap_or(0) };
         match turn.verdict.lane {

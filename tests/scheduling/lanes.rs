@@ -90,6 +90,28 @@ fn alike_clients_keep_the_kernels_order() {
 }
 
 #[test]
+fn a_request_that_lost_the_cpu_does_not_make_the_others_look_light() {
+    for unlucky_round in [2, 4, 12] {
+        in_both_forms(Config::PROMPT, || {
+            let served = Rc::new(RefCell::new(Vec::new()));
+            let clients = [(); 200].map(|()| Conn::open(Role::Client, |_| {}));
+            for round in 0..20 {
+                for (number, conn) in clients.into_iter().enumerate() {
+                    let served = served.clone();
+                    conn.read().on(move |_| {
+                        served.borrow_mut().push(number);
+                        work(if (round, number) == (unlucky_round, 150) { 8000 } else { 20 });
+                    });
+                    send(conn, 0);
+                }
+                run_for(20);
+                assert!(served.take().into_iter().eq(0..200), "{unlucky_round}, {round}");
+            }
+        });
+    }
+}
+
+#[test]
 fn nothing_overtakes_while_the_worker_keeps_up() {
     in_both_forms(Config::PROMPT, || {
         let clients = [("heavy", 400), ("heavy", 400), ("heavy", 400), ("light", 5)];
