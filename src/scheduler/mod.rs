@@ -44,6 +44,8 @@ const STAYS_LIGHT: u64 = 4 * MS;
 /// How far ahead of its half each kind of work may get, so that a burst is served at once.
 const BURST: u64 = 2 * MS;
 const BURST_OF_TICKS: u64 = 10 * MS;
+/// The queue waits while it owes this many timeouts. Fewer would break up batches of cheap ones.
+const MOST_OWED: u64 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum Lane {
@@ -116,6 +118,9 @@ pub struct Scheduler<Work> {
     light: Share,
     bulk: Share,
     timers: [Share; 2],
+    /// While due timeouts are left over, one must fire for each timer that the queue arms. A timer
+    /// is its request's work, and cheap requests must not run ahead of their expensive timers.
+    owed: Option<u64>,
     pub polls: Polls,
     pub newcomers: Newcomers,
 }
@@ -130,6 +135,7 @@ impl<Work> Scheduler<Work> {
             light: Share::new(BURST),
             bulk: Share::new(BURST),
             timers: [Share::new(BURST_OF_TICKS), Share::new(BURST)],
+            owed: None,
             polls: Polls::new(),
             newcomers: Newcomers::new(),
         }
@@ -192,6 +198,9 @@ impl<Work> Scheduler<Work> {
     /// The next turn. It holds its poll back until [`Scheduler::done`].
     #[inline]
     pub fn pop(&mut self, now: u64) -> Option<(Work, Place)> {
+        if self.owed >= Some(MOST_OWED) {
+            return None;
+        }
         let head = |lane: Lane| {
             self.lanes[lane as usize].front().map(|(_, place)| (place.order, place.queued_at))
         };
@@ -252,17 +261,38 @@ impl<Work> Scheduler<Work> {
         self.timers.iter_mut().for_each(|share| share.earn(cost));
     }
 
+    /// For the timers that a turn has armed, other than connections' timeouts.
+    #[inline]
+    pub fn armed(&mut self, count: u64) {
+        // One handler that arms a mass of timers must not make the queue wait for as many.
+        self.owed = self.owed.map(|owed| owed + count.min(STOCKS_BATCH));
+    }
+
+    /// Says whether due timeouts were left for the next iteration.
+    #[inline]
+    pub fn timeouts_left_over(&mut self, any: bool) {
+        self.owed = any.then(|| self.owed.unwrap_or(0));
+    }
+
     /// Whether due timers of this kind may run now. A mass of them gets half of the worker.
     #[inline]
     pub fn may_fire(&self, kind: Timers) -> bool {
-        self.len == 0 || self.timers[kind as usize].allows()
+        self.len == 0 || self.timers[kind as usize].allows() || self.owes(kind)
     }
 
     #[inline]
     pub fn fired(&mut self, kind: Timers, cost: u64) {
-        if self.len != 0 {
+        if self.owes(kind) {
+            self.owed = self.owed.map(|owed| owed - 1);
+            self.timers[Timers::Ticks as usize].earn(cost);
+        } else if self.len != 0 {
             self.timers[kind as usize].spend(cost);
         }
+    }
+
+    #[inline]
+    fn owes(&self, kind: Timers) -> bool {
+        self.owed > Some(0) && matches!(kind, Timers::Timeouts)
     }
 
     #[inline]

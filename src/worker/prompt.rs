@@ -60,12 +60,12 @@ impl Worker {
         }
     }
 
-    /// Takes turns until it is time to poll or a tick is due, and always at least one.
+    /// Takes turns until it is time to poll or a tick is due: at least one, unless timeouts are owed.
     #[inline]
     fn run_queue(&'static self, cycle: Cycle, slice: u64) {
         let (start, mut checked) = (self.now.get(), host().now());
         while let Some((work, place)) = self.next_turn() {
-            let began = self.now.get();
+            let (began, armed) = (self.now.get(), self.timers.others_armed());
             let has_run = match work {
                 Work::Report { index, ticket, came } => {
                     self.serve_connection(cycle, index as usize, ticket, came, &place)
@@ -76,16 +76,17 @@ impl Worker {
                 Work::Posted(batch) => self.serve_batch(cycle, batch, &place),
             };
             self.turns.set(self.turns.get() + 1);
-            self.scheduler.borrow_mut().done(&place, has_run.then(|| self.now.get() - began));
+            let (mut scheduler, now) = (self.scheduler.borrow_mut(), self.now.get());
+            scheduler.done(&place, has_run.then_some(now - began));
+            scheduler.armed(self.timers.others_armed() - armed);
 
-            let now = self.now.get();
             let is_report = matches!(work, Work::Report { .. });
             if now >= start + slice && (!is_report || place.is_worth_polling_after(start, now)) {
                 break;
             }
             if std::mem::replace(&mut checked, host().now()) != checked
                 && self.timers.is_tick_due(checked)
-                && self.scheduler.borrow().may_fire(Kind::Ticks)
+                && scheduler.may_fire(Kind::Ticks)
             {
                 break;
             }
@@ -127,25 +128,26 @@ impl Worker {
         let valve = opened.unwrap_or(self.valve_time.get());
         self.valve_time.set(valve);
 
-        if self.timers.timeout_may_be_due(later(input, valve)) {
-            let horizons =
-                Horizons { input, datagrams: self.datagram_horizon(cycle, input), valve };
-            let only_the_valve = Horizons { valve, ..Horizons::none(input) };
-            let end = self.now.get() + SLICE;
-            loop {
-                let may_fire =
-                    self.now.get() < end && self.scheduler.borrow().may_fire(Kind::Timeouts);
-                let is_datagram = |index| {
-                    self.listeners.borrow().is_datagram_session(self.connections.get().get(index))
-                };
-                let due = self
-                    .timers
-                    .take_timeout(if may_fire { horizons } else { only_the_valve }, is_datagram);
-                let Some(due) = due else { break };
-                self.fire_with_follow_ups(cycle, due, Kind::Timeouts);
-            }
-        }
+        let any_left = self.timers.timeout_may_be_due(later(input, valve))
+            && !self.fire_slice_of_timeouts(cycle, input, valve);
+        self.scheduler.borrow_mut().timeouts_left_over(any_left);
         self.timers.upkeep(input, host().now());
+    }
+
+    /// Returns whether it has fired all that are due.
+    #[inline]
+    fn fire_slice_of_timeouts(&'static self, cycle: Cycle, input: Msec, valve: Msec) -> bool {
+        let horizons = Horizons { input, datagrams: self.datagram_horizon(cycle, input), valve };
+        let only_the_valve = Horizons { valve, ..Horizons::none(input) };
+        let is_datagram =
+            |index| self.listeners.borrow().is_datagram_session(self.connections.get().get(index));
+        let end = self.now.get() + SLICE;
+        loop {
+            let may_fire = self.now.get() < end && self.scheduler.borrow().may_fire(Kind::Timeouts);
+            let limits = if may_fire { horizons } else { only_the_valve };
+            let Some(due) = self.timers.take_timeout(limits, is_datagram) else { return may_fire };
+            self.fire_with_follow_ups(cycle, due, Kind::Timeouts);
+        }
     }
 
     fn fire_with_follow_ups(&'static self, cycle: Cycle, due: Due, kind: Kind) {

@@ -62,3 +62,41 @@ fn the_valve_never_opens_for_a_connections_timeout() {
         assert!(times("timeout").is_empty());
     });
 }
+
+/// 300 clients whose cheap requests each arm a timer with 100 µs of work. Returns their longest
+/// wait, and that of a light client, in microseconds.
+fn waits_beside_expensive_timers() -> (u64, u64) {
+    let client = |pause: u64, arms: bool| {
+        let (longest, asked) = (Rc::new(Cell::new(0)), Cell::new(0));
+        let seen = longest.clone();
+        request(0, move |ev| {
+            if asked.get() > 200_000 {
+                seen.set(seen.get().max(elapsed() - asked.get()));
+            }
+            arms.then(|| Ev::new(|_| work(100)).arm(1));
+            work(10);
+            asked.set(elapsed() + pause);
+            send(Conn::of(ev), pause);
+        });
+        longest
+    };
+    let heavy: Vec<_> = (0..300).map(|_| client(100, true)).collect();
+    let light = client(7000, false);
+    run_for(1000);
+    (heavy.iter().map(|longest| longest.get()).max().unwrap(), light.get())
+}
+
+#[test]
+fn requests_do_not_run_ahead_of_the_timers_that_they_arm() {
+    let stock = {
+        let _sim = start(Config::STOCK);
+        waits_beside_expensive_timers().0
+    };
+    in_both_forms(Config::PROMPT, || {
+        ticker(PACING);
+        let (heavy, light) = waits_beside_expensive_timers();
+        assert!(heavy <= stock + stock / 10 && light <= 2500, "{stock}, {heavy}, {light}");
+        let ticks = times("tick");
+        assert!(ticks.windows(2).all(|pair| pair[1] - pair[0] <= 21), "{ticks:?}");
+    });
+}
