@@ -86,6 +86,17 @@ def shared_object(flavour: str, *arguments: str | Path) -> Path:
     return path
 
 
+def preloading(*arguments: str | Path) -> list[str]:
+    """A wrapper for `Nginx` that preloads the library which these arguments compile."""
+    asan = f"{os.environ.get('ASAN_OPTIONS', '')}:verify_asan_link_order=0"
+    return ["env", f"LD_PRELOAD={shared_object('patched', *arguments)}", f"ASAN_OPTIONS={asan}"]
+
+
+def even_clock() -> list[str]:
+    """A wrapper under which all handlers cost the same, so that noise cannot make a client look light."""
+    return preloading(ROOT / "tests/nginx/even_clock.c")
+
+
 def probe(headers: str, *options: str) -> Path:
     return shared_object(tree(headers).name, *sorted((ROOT / "tests/nginx/probe").glob("*.c")), *options)
 

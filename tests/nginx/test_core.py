@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from harness import BUILD, ROOT, Nginx, binary, is_running, probe, receive, shared_object, version_text, wait_for
+from harness import BUILD, ROOT, Nginx, binary, is_running, preloading, probe, receive, version_text, wait_for
 from peers import REPLY, seconds_until_closed
 
 REPLACED = """ngx_event_timer_init ngx_event_add_timer ngx_event_del_timer ngx_event_find_timer
@@ -141,8 +141,7 @@ def test_the_library_defines_the_replaced_functions_and_the_binary_does_not(form
 
 @pytest.mark.patched_only
 def test_a_library_for_other_layouts_stops_nginx(form):
-    shim = shared_object(form, ROOT / "tests/nginx/other_layout.c")
-    server = Nginx(wrapper=["env", f"LD_PRELOAD={shim}", "ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0"])
+    server = Nginx(wrapper=preloading(ROOT / "tests/nginx/other_layout.c"))
     result = server.test_configuration()
     assert result.returncode == 1
     assert re.search(r"\[emerg\].*ngx_event_t\.cancelable is bit \d+ in nginx.*--with-evcore=DIR", result.stderr)

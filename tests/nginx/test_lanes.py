@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import ORDER, descriptors, free_port, receive, stopped, tls, tls_client, wait_for
+from harness import ORDER, descriptors, even_clock, free_port, receive, stopped, tls, tls_client, wait_for
 from peers import Http2, begin_handshake
 
 CROWD = 100
@@ -155,13 +155,13 @@ def test_fresh_connections_gain_no_more_than_half_of_the_worker(start, saturate,
 
 
 def test_clients_that_are_alike_are_served_in_the_kernels_order(nginx, flavour):
-    server = nginx(flavour, access_log=ORDER)
-    clients, paths = server.kept(CROWD), [f"/ok?nap=500&n={n}" for n in range(CROWD)]
+    server = nginx(flavour, wrapper=even_clock(), access_log=ORDER)
+    clients, paths = server.kept(3 * CROWD), [f"/ok?n={n}" for n in range(3 * CROWD)]
     with stopped(*server.workers()):
         for client, path in zip(clients, paths):
             server.send(path, client)
     wait_for(lambda: set(paths) <= set(server.served()), "the requests")
-    assert server.served()[-CROWD:] == paths
+    assert server.served()[-len(paths) :] == paths
 
 
 def test_the_status_page_shows_the_wait_in_each_lane(start, saturate):

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from harness import receive, stopped, wait_for
+from harness import even_clock, receive, stopped, wait_for
 from peers import REPLY
 
 
@@ -21,8 +21,8 @@ def pooled(upstream, size, extra=""):
 
 def test_replies_between_requests_keep_the_upstream_pool_from_overflowing(nginx, flavour, upstream):
     """In the kernel's order, each request finds the connection that the reply before it has freed."""
-    server = nginx(flavour, **pooled(upstream, 32))
-    clients, newcomers, ahead = server.kept(200), server.kept(200), server.kept(100)
+    server = nginx(flavour, wrapper=even_clock(), **pooled(upstream, 32))
+    clients, newcomers = server.kept(200), server.kept(200)
     path = "/p"
     server.send(path, clients[0])
     peers = [upstream.accept()]
@@ -34,10 +34,6 @@ def test_replies_between_requests_keep_the_upstream_pool_from_overflowing(nginx,
         peers[0].recv(4096)
     peers += [upstream.accept() for client in clients[1:] if server.send(path, client)]
     with stopped(*server.workers()):
-        # Each is judged against those queued before it. Without these cheap requests, one early
-        # client that had lost the CPU would make the next few look light.
-        for client in ahead:
-            server.send("/ok", client)
         for peer, newcomer in zip(peers, newcomers):
             peer.sendall(REPLY)
             server.send(path, newcomer)

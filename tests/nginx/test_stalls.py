@@ -19,9 +19,9 @@ from harness import (
     WRAPPER,
     built_with,
     free_port,
+    preloading,
     probe,
     receive,
-    shared_object,
     tls,
     tls_client,
     wait_for,
@@ -65,8 +65,7 @@ def kill_workers(server):
 
 def filtered(action, *calls):
     names = ",".join(f"SYS_{call}" for call in calls)
-    library = shared_object("stock", ROOT / "tests/nginx/filter_calls.c", f"-DCALLS={names}", f"-DACTION={action}")
-    return ["env", f"LD_PRELOAD={library}"]
+    return preloading(ROOT / "tests/nginx/filter_calls.c", f"-DCALLS={names}", f"-DACTION={action}")
 
 
 def fifo(path):
