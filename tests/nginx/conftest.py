@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from clock import Clock
 from harness import ALL_FORMS, DEBIAN, FORMS, LUA_MODULES, Nginx, built_with, descriptors, wait_for
 from peers import Upstream
 
@@ -74,6 +75,11 @@ def upstream():
     peer = Upstream()
     yield peer
     peer.close()
+
+
+@pytest.fixture
+def clock():
+    return Clock()
 
 
 @pytest.fixture

@@ -92,11 +92,6 @@ def preloading(*arguments: str | Path) -> list[str]:
     return ["env", f"LD_PRELOAD={shared_object('patched', *arguments)}", f"ASAN_OPTIONS={asan}"]
 
 
-def even_clock() -> list[str]:
-    """A wrapper under which all handlers cost the same, so that noise cannot make a client look light."""
-    return preloading(ROOT / "tests/nginx/even_clock.c")
-
-
 def probe(headers: str, *options: str) -> Path:
     return shared_object(tree(headers).name, *sorted((ROOT / "tests/nginx/probe").glob("*.c")), *options)
 

@@ -6,32 +6,22 @@ import time
 
 import pytest
 
-from harness import PATIENCE, free_port, probe, receive, stopped, tls, tls_client
-from peers import REPLY, Http2, Http3, seconds_until_closed, udp_socket
+from harness import free_port, probe, receive, stopped, tls, tls_client
+from peers import REPLY, Http2, Http3, udp_socket
 
 
 def proxy(upstream, timeout, extra=""):
     return f"location /p {{ proxy_pass http://127.0.0.1:{upstream.port}; proxy_read_timeout {timeout}; {extra} }}"
 
 
-def trickle(send, count=8):
-    """A byte every 80 ms. Returns early if the other end has gone."""
-    with contextlib.suppress(OSError):
-        for _ in range(count):
-            time.sleep(0.08)
+def trickle(clock, server, send):
+    """Eight bytes, 80 ms apart. Returns early if the other end has gone."""
+    for _ in range(8):
+        clock.advance(server, 80)
+        try:
             send(b"x")
-
-
-def relayed(send, receiver):
-    """How many of eight trickled bytes get through nginx."""
-    trickle(send)
-    receiver.settimeout(0.1)
-    arrived = b""
-    with contextlib.suppress(OSError):
-        while len(arrived) < 8 and (data := receiver.recv(8)):
-            arrived += data
-    receiver.settimeout(PATIENCE)
-    return len(arrived)
+        except OSError:
+            break
 
 
 def crowd(server):
@@ -41,24 +31,28 @@ def crowd(server):
 
 
 @pytest.mark.parametrize("method", ["epoll", pytest.param("poll", marks=pytest.mark.needs("--with-poll_module"))])
-def test_an_upstream_that_trickles(nginx, upstream, flavour, method):
-    server = nginx(flavour, events=f"use {method};", server=proxy(upstream, "280ms"))
+def test_an_upstream_that_trickles(nginx, upstream, flavour, clock, method):
+    server = nginx(flavour, wrapper=clock.wrapper, events=f"use {method};", server=proxy(upstream, "280ms"))
     client, peer = server.send("/p"), upstream.accept()
     peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 8\r\n\r\n")
-    trickle(peer.sendall)
+    trickle(clock, server, peer.sendall)
     assert (receive(client) == (200, "x" * 8)) == (flavour != "stock")
 
 
 @pytest.mark.parametrize("direction", ["up", "down"])
 @pytest.mark.parametrize("session", ["stream", "websocket"])
-def test_a_session_that_trickles_one_way_lasts_until_it_falls_silent(nginx, upstream, flavour, session, direction):
+def test_a_session_that_trickles_one_way_lasts_until_it_falls_silent(
+    nginx, upstream, flavour, clock, session, direction
+):
     """One timer guards both peers, so the input is often on another connection than the timer."""
     if session == "stream":
         port = free_port()
         stream = f"server {{ listen 127.0.0.1:{port}; proxy_pass 127.0.0.1:{upstream.port}; proxy_timeout 280ms; }}"
-        client, peer = nginx(flavour, stream=stream).connect(port), upstream.accept(request=False)
+        server = nginx(flavour, wrapper=clock.wrapper, stream=stream)
+        client, peer = server.connect(port), upstream.accept(request=False)
     else:
-        client = nginx(flavour, server=proxy(upstream, "280ms", "proxy_http_version 1.1;")).connect()
+        server = nginx(flavour, wrapper=clock.wrapper, server=proxy(upstream, "280ms", "proxy_http_version 1.1;"))
+        client = server.connect()
         upgrade = b"Upgrade: websocket\r\nConnection: upgrade\r\n\r\n"
         client.sendall(b"GET /p HTTP/1.1\r\nHost: localhost\r\n" + upgrade)
         peer = upstream.accept()
@@ -66,15 +60,17 @@ def test_a_session_that_trickles_one_way_lasts_until_it_falls_silent(nginx, upst
         assert client.recv(4096).startswith(b"HTTP/1.1 101")
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sender, receiver = (client, peer) if direction == "up" else (peer, client)
-    assert (relayed(sender.sendall, receiver) == 8) == (flavour != "stock")
-    assert seconds_until_closed(receiver) < 5
+    trickle(clock, server, sender.sendall)
+    clock.advance(server, 281)
+    assert (receiver.makefile("rb").read() == b"x" * 8) == (flavour != "stock")
 
 
 @pytest.mark.parametrize("direction", ["up", "down"])
-def test_a_udp_session_that_trickles_one_way_lasts_until_it_falls_silent(nginx, flavour, direction):
+def test_a_udp_session_that_trickles_one_way_lasts_until_it_falls_silent(nginx, flavour, clock, direction):
     port, client, peer = free_port(), udp_socket(), udp_socket()
     server = nginx(
         flavour,
+        wrapper=clock.wrapper,
         stream=f"""log_format bytes "$bytes_received up, $bytes_sent down";
             server {{ listen 127.0.0.1:{port} udp; proxy_pass 127.0.0.1:{peer.getsockname()[1]};
                       proxy_timeout 280ms; access_log error.log bytes; }}""",
@@ -82,23 +78,25 @@ def test_a_udp_session_that_trickles_one_way_lasts_until_it_falls_silent(nginx, 
     client.connect(("127.0.0.1", port))
     client.send(b"x")
     peer.connect(peer.recvfrom(16)[1])
-    trickle((client if direction == "up" else peer).send)
+    trickle(clock, server, (client if direction == "up" else peer).send)
+    clock.advance(server, 281)
     whole = "9 up, 0 down" if direction == "up" else "1 up, 8 down"
     assert (server.logged(r"\d+ up, \d+ down")[0] == whole) == (flavour != "stock")
 
 
-def test_a_lua_socket_whose_peer_reads_slowly(lua, upstream, flavour):
+def test_a_lua_socket_whose_peer_reads_slowly(lua, upstream, flavour, clock):
     size = 30 << 20
-    server = lua(f"""
+    code = f"""
         local socket, data = ngx.socket.tcp(), string.rep("x", {size})
         socket:connect("127.0.0.1", {upstream.port})
         socket:settimeout(280)
         local sent, problem = socket:send(data)
-        ngx.print(sent or problem)""")
+        ngx.print(sent or problem)"""
+    server = lua(code, wrapper=clock.wrapper)
     client, peer = server.send("/lua"), upstream.accept(request=False).makefile("rb")
     # Each read is long enough to make nginx's socket writable.
     while peer.read(3 << 20):
-        time.sleep(0.06)
+        clock.advance(server, 60)
     assert receive(client)[1] == ("timeout" if flavour == "stock" else str(size))
 
 
@@ -197,21 +195,21 @@ def test_a_keep_alive_request_that_came_before_the_timeout(nginx, flavour):
 def body_server(nginx, flavour):
     """A server that gives 204 once it has read a request's body."""
 
-    def start(listen, directives, timeout):
+    def start(listen, directives, timeout, **pieces):
         port, sink = free_port(), free_port()
         http = f"""server {{ listen 127.0.0.1:{sink}; return 204; }}
             server {{ listen 127.0.0.1:{port} {listen}; {directives} client_body_timeout {timeout};
                       location / {{ proxy_pass http://127.0.0.1:{sink}; }} }}"""
-        return nginx(flavour, http=http), port
+        return nginx(flavour, http=http, **pieces), port
 
     return start
 
 
-def test_an_http2_body_that_trickles(body_server, flavour, h2_listen):
-    _, port = body_server(*h2_listen, "280ms")
+def test_an_http2_body_that_trickles(body_server, flavour, clock, h2_listen):
+    server, port = body_server(*h2_listen, "280ms", wrapper=clock.wrapper)
     client = Http2(port)
     client.request("/", b"POST")
-    trickle(client.send)
+    trickle(clock, server, client.send)
     client.send(b"", end=True)
     assert (client.status() == 204) == (flavour != "stock")
 

@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from harness import ORDER, descriptors, even_clock, free_port, receive, stopped, tls, tls_client, wait_for
+from clock import even_clock
+from harness import ORDER, descriptors, free_port, receive, stopped, tls, tls_client, wait_for
 from peers import Http2, begin_handshake
 
 CROWD = 100

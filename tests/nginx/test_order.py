@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from harness import even_clock, receive, stopped, wait_for
+from clock import even_clock
+from harness import receive, stopped, wait_for
 from peers import REPLY
 
 
