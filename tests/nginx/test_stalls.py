@@ -277,7 +277,7 @@ def test_a_handshake_storm(nginx):
     with repeating(shake, shake, shake):
         line = report(server, SATURATED)
         time.sleep(6)
-    assert re.search(r"handlers: ngx_http_ssl_handshake \d\d%", line)
+    assert re.search(r"handlers: ngx_http_ssl_handshake (\d\d|100)%", line)
     assert in_order(stack(line), "^ngx_ssl_handshake$", "^ngx_http_ssl_handshake$")
     assert server.log.count("evcore: ") == 1
 
@@ -385,8 +385,11 @@ def test_a_stuck_worker_writes_to_the_reopened_log(nginx):
         return True
 
     wait_for(lambda: not holds_the_old_log(), "the logs to be reopened")
-    server.get("/ok?block=1500")
-    assert report(server, STUCK) and report(server)
+    slow = fifo(server.directory / "slow")
+    with server.send("/probe/read"):
+        assert report(server, STUCK)
+        slow.write_bytes(b"x")
+        assert report(server)
 
 
 def test_a_log_of_a_higher_level_gets_no_reports_and_syslog_does(nginx):
@@ -431,9 +434,10 @@ def test_in_a_chroot(nginx):
     assert server.get("/probe/chroot") == "0"
     server.get("/ok?spin=600000")
     assert in_order(stack(report(server, having="spin=")), "^probe_spin$", "^ngx_http_core_run_phases$")
-    server.get("/ok?block=1300")
-    assert report(server, STUCK).endswith(fields("/ok?block=1300"))
+    with server.send("/ok?block=60000"):
+        assert report(server, STUCK).endswith(fields("/ok?block=60000"))
     assert server.log.count(f"{CANNOT} where a handler is blocked") == 1
+    kill_workers(server)
 
 
 def test_the_line_is_rate_limited_and_the_counter_is_not(nginx):
