@@ -98,7 +98,7 @@ impl ConnectionTable {
     #[inline]
     pub fn owns(self, address: usize) -> bool {
         let offset = |array: *mut ngx_event_t| address.wrapping_sub(array.addr());
-        offset(self.reads).min(offset(self.writes)) < self.event_bytes
+        offset(self.reads) < self.event_bytes || offset(self.writes) < self.event_bytes
     }
 
     /// The index of the connection whose own event has this address, and whether it is the write

@@ -128,8 +128,8 @@ impl Timers {
     #[inline(always)]
     fn try_stand_in(&self, event: Event, key: Msec, delay: Msec) -> bool {
         let node = event.timer();
-        node.tag() == STAND_IN
-            && self.with_stand_ins.get().owns(event.address())
+        self.with_stand_ins.get().owns(event.address())
+            && node.tag() == STAND_IN
             && delay.wrapping_sub(1) < MAX_USUAL_DELAY
             && !event.delayed()
             && (key as u32).wrapping_sub(node.tail().word) as i32 >= 0

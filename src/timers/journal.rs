@@ -97,7 +97,7 @@ impl Journal {
 impl Timers {
     /// Closes the journal of a handler that ended at `now`. Shows `visit` the connection and the
     /// direction of each of their own events that it armed, and the time from which that counts.
-    /// Returns false if some were not shown.
+    /// Returns false, and shows none, if they were too many to remember.
     #[inline]
     pub fn handler_ended(
         &'static self,
@@ -105,15 +105,15 @@ impl Timers {
         mut visit: impl FnMut(usize, bool, Msec),
     ) -> bool {
         self.move_timers_armed_before(now);
-        let connections = self.connections.get();
-        for line in &self.journal.lines[..self.journal.len.get()] {
+        let (connections, is_whole) = (self.connections.get(), !self.journal.has_overflowed.take());
+        for line in &self.journal.lines[..if is_whole { self.journal.len.get() } else { 0 }] {
             let Line { address, key, delay } = line.get();
             if let Some((index, is_write)) = connections.locate(address) {
                 visit(index, is_write, key.wrapping_sub(delay));
             }
         }
         self.journal.clear(now);
-        !self.journal.has_overflowed.take()
+        is_whole
     }
 
     /// Between handlers: whether a timer has been armed outside any.
