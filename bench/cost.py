@@ -2,15 +2,13 @@
 
 import contextlib
 import functools
-import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import servers
-from harness import FORMS, Nginx, receive
+from harness import FORMS, Nginx, receive, wakeups
 from load import Clients, Plan, Scene, Stage, check
 from machine import FLAVOURS
 from results import Case, Row
@@ -81,12 +79,6 @@ IDLE: dict[str, tuple[Callable[[Nginx], object], dict[str, Any]]] = {
 }
 
 
-def sleeps(workers: list[int]) -> int:
-    """Of every thread."""
-    texts = (path.read_text() for pid in workers for path in Path(f"/proc/{pid}/task").glob("*/status"))
-    return sum(int(re.findall(r"^voluntary_ctxt_switches:\s+(\d+)", text, re.M)[0]) for text in texts)
-
-
 def wake_ups(_repeats: int) -> list[Row]:
     """Counted, not timed, so once is enough."""
     rows = [Row(f"Wake-ups of idle workers in {IDLE_SECONDS} s", label) for label in IDLE]
@@ -98,10 +90,10 @@ def wake_ups(_repeats: int) -> list[Row]:
                 watched.append((row, flavour, servers.workers(server)))
                 prepare(server)
         time.sleep(0.2)
-        before = [sleeps(workers) for *_, workers in watched]
+        before = [sum(map(wakeups, workers)) for *_, workers in watched]
         time.sleep(IDLE_SECONDS)
         for (row, flavour, workers), count in zip(watched, before):
-            row.add(flavour, sleeps(workers) - count)
+            row.add(flavour, sum(map(wakeups, workers)) - count)
     return rows
 
 

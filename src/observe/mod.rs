@@ -16,7 +16,7 @@ use std::cell::RefCell;
 use std::io;
 
 use crate::nginx::accept_queue::accept_queues;
-use crate::nginx::{Cycle, Event};
+use crate::nginx::{Cycle, Event, Msec};
 pub use figures::{Format, Modes, Record};
 use figures::{HandlerNames, Report, Zone};
 pub use lag::{Lag, Window};
@@ -107,8 +107,8 @@ impl Observer {
     }
 
     #[inline]
-    pub fn poll_begins(&self, now: u64) {
-        self.stalls.poll_begins();
+    pub fn poll_begins(&self, timeout: Msec, now: u64) {
+        self.stalls.poll_begins((timeout as u64).saturating_mul(MS));
         let record = self.record();
         record.loop_duration.observe(record.busy.stop(now));
         record.idle.start(now);
@@ -117,9 +117,9 @@ impl Observer {
     #[inline]
     pub fn poll_ended(&self, now: u64) {
         let record = self.record();
-        record.idle.stop(now);
+        let slept = record.idle.stop(now);
         record.busy.start(now);
-        self.stalls.poll_ended();
+        self.stalls.poll_ended(slept);
     }
 
     /// Call it from the function that calls the handler: a report's stack ends at that frame.

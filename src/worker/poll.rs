@@ -85,7 +85,7 @@ impl Worker {
         // The kernel takes an `int`, and reads a negative one as for ever.
         let timeout = if timeout == INFINITE { timeout } else { timeout.min(i32::MAX as Msec) };
         let (began, began_msec) = (self.now.get(), host().now());
-        self.observer.poll_begins(began);
+        self.observer.poll_begins(timeout, began);
         self.balance.poll_begins(cycle.open_connections(), began);
 
         let is_epoll = nginx().is_plain_epoll();

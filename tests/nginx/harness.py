@@ -178,9 +178,10 @@ def stopped(*pids: int) -> Iterator[None]:
             os.kill(pid, signal.SIGCONT)
 
 
-def wakeups(pid: int) -> int:
-    """How often the threads of a process have gone to sleep."""
-    statuses = "".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status"))
+def wakeups(pid: int, name: str = "") -> int:
+    """How often the threads of a process have gone to sleep: all, or those with this name."""
+    texts = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status"))
+    statuses = "".join(text for text in texts if text.startswith(f"Name:\t{name}"))
     return sum(map(int, re.findall(r"(?m)^voluntary_ctxt_switches:\s+(\d+)", statuses)))
 
 

@@ -365,12 +365,31 @@ def test_the_watcher_sleeps_while_the_worker_is_idle_and_wakes_with_it(nginx):
     assert ", blocked in " in report(server)
 
 
+def test_a_slow_tick_does_not_wake_the_watcher_but_a_stall_between_ticks_does(nginx):
+    server = nginx()
+    (worker,) = server.ready_workers()
+    server.get("/probe/tick?ms=200")
+
+    def ticks_alone():
+        before, ticks = wakeups(worker, "evcore watcher"), wakeups(worker, "nginx")
+        wait_for(lambda: wakeups(worker, "nginx") >= ticks + 2, "two ticks")
+        return wakeups(worker, "evcore watcher") == before
+
+    wait_for(ticks_alone, "the watcher to sleep")
+    with server.send("/ok?block=60000"):
+        assert ", blocked in " in report(server, STUCK)
+    kill_workers(server)
+
+
 def test_the_watcher_takes_no_signals_and_holds_no_sockets(nginx):
     (worker,) = nginx().ready_workers()
     (watcher,) = (task for task in Path(f"/proc/{worker}/task").iterdir() if task.name != str(worker))
     blocked = int(re.search(r"SigBlk:\s+(\w+)", (watcher / "status").read_text())[1], 16)
     assert all(blocked >> (number - 1) & 1 for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
-    assert {link.readlink().name for link in (watcher / "fd").iterdir() if int(link.name) >= 2} == {"error.log"}
+    assert {link.readlink().name for link in (watcher / "fd").iterdir() if int(link.name) >= 2} == {
+        "error.log",
+        "anon_inode:[timerfd]",
+    }
 
 
 def test_a_stuck_worker_writes_to_the_reopened_log(nginx):

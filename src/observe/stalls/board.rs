@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize, fence};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use super::alarm::Alarm;
 use crate::nginx::Event;
 use crate::nginx::client::Client;
 use crate::observe::sample::{Sample, Subject};
@@ -16,9 +17,11 @@ use crate::observe::{Cause, Record, Running, futex};
 const ANSWERED: u32 = 0;
 /// The watcher wants to know whether the worker is still polling.
 const ASKED: u32 = 1;
-/// The watcher had no answer, and sleeps until it gets one.
+/// The watcher had no answer, and sleeps until the alarm rings.
 const ASLEEP: u32 = 2;
-const DISMISSED: u32 = 3;
+/// The worker has come out of its poll since, and has set the alarm.
+const ALARM_SET: u32 = 3;
+const DISMISSED: u32 = 4;
 
 /// What the watcher has found out about one run of a handler.
 #[derive(Clone)]
@@ -90,9 +93,20 @@ impl Board {
         self.state.load(Relaxed) != ANSWERED
     }
 
-    pub fn answer(&self) {
-        if self.state.swap(ANSWERED, SeqCst) == ASLEEP {
-            futex::wake(&self.state);
+    /// A watcher that is asleep is woken only after `delay`. Returns whether it was asleep.
+    pub fn answer(&self, alarm: &Alarm, delay: u64) -> bool {
+        let _ = self.state.compare_exchange(ASKED, ANSWERED, SeqCst, SeqCst);
+        let was_asleep = self.state.compare_exchange(ASLEEP, ALARM_SET, SeqCst, SeqCst).is_ok();
+        if was_asleep {
+            alarm.set(delay);
+        }
+        was_asleep
+    }
+
+    /// For the worker, before a poll: lets the watcher sleep on, unless it has been woken.
+    pub fn call_off(&self, alarm: &Alarm) {
+        if self.state.compare_exchange(ALARM_SET, ASLEEP, SeqCst, SeqCst).is_ok() {
+            alarm.set(0);
         }
     }
 
@@ -111,16 +125,18 @@ impl Board {
     }
 
     /// For the watcher, after a pause at whose end the worker is in its poll: if it was there all
-    /// along, sleeps until it comes out.
-    pub fn sleep_if_unanswered(&self) {
-        let _ = self.state.compare_exchange(ASKED, ASLEEP, SeqCst, SeqCst);
-        while self.state.load(SeqCst) == ASLEEP {
-            futex::wait(&self.state, ASLEEP, None);
+    /// along, sleeps until an alarm rings that has not been called off.
+    pub fn sleep_if_unanswered(&self, alarm: &Alarm) {
+        let mut is_asleep = self.state.compare_exchange(ASKED, ASLEEP, SeqCst, SeqCst).is_ok();
+        while is_asleep && alarm.wait().is_ok() {
+            is_asleep =
+                self.state.compare_exchange(ALARM_SET, ANSWERED, SeqCst, SeqCst) == Err(ASLEEP);
         }
     }
 
-    pub fn dismiss_watcher(&self, wait_for_it: impl FnOnce()) {
+    pub fn dismiss_watcher(&self, alarm: &Alarm, wait_for_it: impl FnOnce()) {
         self.state.store(DISMISSED, SeqCst);
+        alarm.set(1);
         futex::wake(&self.state);
         wait_for_it();
         self.state.store(ANSWERED, SeqCst);

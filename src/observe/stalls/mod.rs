@@ -4,7 +4,11 @@
 //! that note twice per threshold and samples a handler that has run for half of it. When the
 //! handler returns, the worker logs the most typical sample. If it does not return, the watcher
 //! does. The watcher also notices [`saturation`]. [`line`] words all three.
+//!
+//! While the worker is idle the watcher sleeps. The worker does not wake it, but sets an [`alarm`]
+//! and calls that off if it is soon idle again. So a slow tick wakes one thread, as on stock.
 
+mod alarm;
 mod board;
 mod line;
 mod saturation;
@@ -19,6 +23,7 @@ use super::{Cause, Record, Running, SECOND};
 use crate::nginx::log::{ERROR, log};
 use crate::nginx::log_files::{LogFiles, Reopening};
 use crate::nginx::{Cycle, Event};
+use alarm::Alarm;
 use board::Board;
 use thread::{Clock, Thread};
 use watcher::Watcher;
@@ -31,6 +36,9 @@ pub struct Stalls {
     /// `u64::MAX` for off.
     threshold: Cell<u64>,
     reopening: Cell<Reopening>,
+    /// Whether the alarm was set after a long sleep, so that the next is likely to be long too.
+    /// Otherwise calling it off would cost each request two system calls.
+    may_call_off: Cell<bool>,
     board: Board,
     watch: RefCell<Option<Watch>>,
     /// When the allowance of lines will be whole again.
@@ -44,7 +52,7 @@ struct Watch {
     record: &'static Record,
     cycle: Cycle,
     holder: Option<Arc<Holder>>,
-    thread: Option<Thread>,
+    thread: Option<(Thread, Arc<Alarm>)>,
 }
 
 impl Stalls {
@@ -52,6 +60,7 @@ impl Stalls {
         Stalls {
             threshold: Cell::new(u64::MAX),
             reopening: Cell::new(Reopening::NEVER),
+            may_call_off: Cell::new(false),
             board: Board::new(),
             watch: RefCell::new(None),
             refilled: Cell::new(0),
@@ -80,16 +89,19 @@ impl Stalls {
     }
 
     #[inline]
-    pub fn poll_begins(&self) {
+    pub fn poll_begins(&self, timeout: u64) {
         if self.reopening.get().has_happened() {
             self.restart_watcher();
+        }
+        if self.may_call_off.get() && timeout != 0 {
+            self.call_off_alarm(timeout);
         }
     }
 
     #[inline]
-    pub fn poll_ended(&self) {
+    pub fn poll_ended(&self, slept: u64) {
         if self.board.is_asked() {
-            self.answer_watcher();
+            self.answer_watcher(slept);
         }
     }
 
@@ -128,8 +140,27 @@ impl Stalls {
     }
 
     #[cold]
-    fn answer_watcher(&self) {
-        self.board.answer();
+    fn call_off_alarm(&self, timeout: u64) {
+        self.may_call_off.set(false);
+        if timeout >= watcher::period(self.threshold.get()) {
+            self.with_alarm(|alarm| self.board.call_off(alarm));
+        }
+    }
+
+    fn with_alarm(&self, action: impl FnOnce(&Alarm)) {
+        if let Some(Watch { thread: Some((_, alarm)), .. }) = &*self.watch.borrow() {
+            action(alarm);
+        }
+    }
+
+    #[cold]
+    fn answer_watcher(&self, slept: u64) {
+        let period = watcher::period(self.threshold.get());
+        self.with_alarm(|alarm| {
+            if self.board.answer(alarm, period) {
+                self.may_call_off.set(slept >= period);
+            }
+        });
         if let Some(line) = self.board.take_line() {
             log!(ERROR, "{line}");
         }
@@ -144,11 +175,12 @@ impl Stalls {
         self.reopening.set(Reopening::of(watch.cycle));
         watch.thread = LogFiles::of(watch.cycle)
             .and_then(|log| {
-                let descriptors = log.descriptors();
-                let holder = watch.holder.clone();
+                let (descriptors, alarm) = (log.descriptors(), Arc::new(Alarm::new()?));
+                let (holder, theirs) = (watch.holder.clone(), Arc::clone(&alarm));
                 let watcher =
                     Watcher::new(watch.board, watch.record, self.threshold.get(), holder, log);
-                Thread::spawn(descriptors, || watcher.run())
+                Thread::spawn(descriptors, alarm.descriptor(), move || watcher.run(&theirs))
+                    .map(|thread| (thread, alarm))
             })
             .inspect_err(|error| self.board.lacks("what a handler was doing", "a thread", error))
             .ok();
@@ -157,8 +189,8 @@ impl Stalls {
 
 impl Watch {
     fn end_thread(&mut self) {
-        if let Some(thread) = self.thread.take() {
-            self.board.dismiss_watcher(|| thread.join());
+        if let Some((thread, alarm)) = self.thread.take() {
+            self.board.dismiss_watcher(&alarm, || thread.join());
         }
     }
 }

@@ -17,9 +17,10 @@ use crate::observe::SECOND;
 pub struct Thread(JoinHandle<()>);
 
 impl Thread {
-    /// Runs `work`, which owns `descriptors` and may use no other that is open now.
+    /// Runs `work`, which owns `descriptors`. Of the others that are open now it may use `shared`.
     pub fn spawn(
         descriptors: Vec<RawFd>,
+        shared: RawFd,
         work: impl FnOnce() + Send + 'static,
     ) -> io::Result<Thread> {
         let start = Arc::new((Barrier::new(2), AtomicBool::new(false), descriptors));
@@ -27,7 +28,7 @@ impl Thread {
         let handle = with_signals_blocked(|| {
             Builder::new().name("evcore watcher".into()).spawn(move || {
                 let (ready, has_own_table, descriptors) = &*theirs;
-                has_own_table.store(take_own_table(descriptors), SeqCst);
+                has_own_table.store(take_own_table(&[descriptors, &[shared][..]].concat()), SeqCst);
                 ready.wait();
                 work();
             })

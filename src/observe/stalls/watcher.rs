@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::alarm::Alarm;
 use super::board::{Board, Case};
 use super::line;
 use super::saturation::Saturation;
@@ -26,6 +27,10 @@ const SAMPLES: usize = 16;
 /// A handler is reported as stuck after this long, after each tenfold of it, and then hourly.
 const STUCK: u64 = SECOND;
 const HOUR: u64 = 3600 * SECOND;
+
+pub fn period(threshold: u64) -> u64 {
+    (threshold / 2).clamp(SHORTEST_PERIOD, LONGEST_PERIOD)
+}
 
 pub struct Watcher {
     board: &'static Board,
@@ -54,17 +59,17 @@ impl Watcher {
         holder: Option<Arc<Holder>>,
         log: LogFiles,
     ) -> Watcher {
-        let period = (threshold / 2).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
+        let period = period(threshold);
         Watcher { board, record, threshold, period, holder, log, cpu: Clock::cpu(), inquiry: None }
     }
 
-    pub fn run(mut self) {
+    pub fn run(mut self, alarm: &Alarm) {
         let mut saturation = Saturation::new(self.record, self.cpu);
         let mut pause = self.period;
         while self.board.pause(Duration::from_nanos(pause)) {
             // A shorter pause is too short to be sure that the worker has seen the question.
             if pause == self.period && self.record.idle.is_running() {
-                self.board.sleep_if_unanswered();
+                self.board.sleep_if_unanswered(alarm);
             }
             let now = Clock::MONOTONIC.read();
             pause = self.look(now).clamp(SHORTEST_PERIOD / 2, self.period);
