@@ -54,6 +54,12 @@ pub fn choose(me: Load, others: impl Iterator<Item = (usize, Load)>, churn: u64)
     }
 }
 
+/// For a worker so full that it would drop the connection. Even one that may be stuck is a better bet.
+pub fn instead_of_dropping(others: impl Iterator<Item = (usize, Load)>) -> Option<usize> {
+    let with_room = others.filter(|(_, load)| load.can_accept);
+    with_room.min_by_key(|(_, load)| !load.is_responsive).map(|(worker, _)| worker)
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum Relief {
     Needed,
@@ -124,6 +130,15 @@ mod tests {
         assert!(
             UNAVAILABLE.iter().all(|&neighbour| relief(SATURATED, neighbour) == Relief::NotNeeded)
         );
+    }
+
+    #[test]
+    fn a_full_worker_leaves_a_connection_to_any_that_has_room() {
+        let [no_room, stuck] = UNAVAILABLE;
+        let among = |others: &[Load]| instead_of_dropping(others.iter().copied().enumerate());
+        assert_eq!(among(&[no_room]), None);
+        assert_eq!(among(&[no_room, stuck]), Some(1));
+        assert_eq!(among(&[no_room, stuck, SATURATED]), Some(2));
     }
 
     #[test]

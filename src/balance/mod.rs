@@ -132,12 +132,7 @@ impl Balance {
             return Choice::Accept { up_to };
         }
         let me = Load { connections: connections as u64, ..self.load(number, now) };
-        let others = (0..self.seats.get().len()).filter(|&other| other != number);
-        let choice = choice::choose(
-            me,
-            others.map(|other| (other, self.load(other, now))),
-            self.churn.get(),
-        );
+        let choice = choice::choose(me, self.others(now), self.churn.get());
         if let Choice::Accept { up_to } = choice {
             self.allowance.set((up_to, now + PAUSE));
         }
@@ -167,18 +162,20 @@ impl Balance {
         !seat.request(bit_of(listener), now) || wake(seat.process_slot(), seat.pid())
     }
 
-    /// Another worker that has room, whether or not it is responsive. With `only`, no other will do.
-    pub fn other_with_room(&self, only: Option<usize>) -> Option<usize> {
-        let seats = self.seats.get();
-        let others = (0..seats.len()).filter(|&other| Some(other) != self.number());
-        others
-            .filter(|&other| only.is_none_or(|only| other == only))
-            .find(|&other| seats[other].can_accept())
+    /// Who should take a connection that this worker would drop. With `only`, no other will do.
+    pub fn instead_of_dropping(&self, only: Option<usize>, now: u64) -> Option<usize> {
+        let may_take = |(other, _): &(usize, Load)| only.is_none_or(|only| *other == only);
+        choice::instead_of_dropping(self.others(now).filter(may_take))
     }
 
     /// How many connections a worker has accepted.
     pub fn accepts_of(&self, worker: usize) -> u64 {
         self.seats.get()[worker].accepts()
+    }
+
+    fn others(&self, now: u64) -> impl Iterator<Item = (usize, Load)> {
+        let others = (0..self.seats.get().len()).filter(|&other| Some(other) != self.number());
+        others.map(move |other| (other, self.load(other, now)))
     }
 
     fn load(&self, worker: usize, now: u64) -> Load {

@@ -195,6 +195,15 @@ impl<Work> Scheduler<Work> {
         queue.insert(queue.partition_point(|(_, other)| other.order <= place.order), (work, place));
     }
 
+    /// The same for a series of separate jobs, such as a listener's connections. It stays light
+    /// for as long as `each` of them is, however long it has run.
+    pub fn resume_series(&mut self, work: Work, turn: &Place, cost: u64, each: Verdict) {
+        match each.lane {
+            Lane::Light => self.push(work, each, turn.poll, 0),
+            _ => self.resume(work, turn, cost),
+        }
+    }
+
     /// The next turn. It holds its poll back until [`Scheduler::done`].
     #[inline]
     pub fn pop(&mut self, now: u64) -> Option<(Work, Place)> {

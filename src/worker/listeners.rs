@@ -228,15 +228,9 @@ impl Worker {
 
             left = if took { left - 1 } else { 0 };
             if left != 0 && self.now.get() >= began + SLICE {
-                let (work, verdict) = (
-                    Work::Listener { index: index as u32, left: Some(left as u32) },
-                    self.judge(cycle, index),
-                );
-                let mut scheduler = self.scheduler.borrow_mut();
-                match verdict.lane {
-                    Lane::Light => scheduler.push(work, verdict, place.poll, 0),
-                    _ => scheduler.resume(work, place, self.now.get() - began),
-                }
+                let work = Work::Listener { index: index as u32, left: Some(left as u32) };
+                let (verdict, cost) = (self.judge(cycle, index), self.now.get() - began);
+                self.scheduler.borrow_mut().resume_series(work, place, cost, verdict);
                 return true;
             }
         }

@@ -107,10 +107,9 @@ impl Worker {
                 (Relief::NotNeeded, false) => None,
             },
         };
-        // A full worker would drop the connection, so even one that may be stuck is a better bet.
         if is_full && other == Some(me) {
             let only = owner.map(|owner| if owner == me { neighbour } else { owner });
-            other = self.balance.other_with_room(only).or(other);
+            other = self.balance.instead_of_dropping(only, now).or(other);
         }
         if other == Some(me) {
             return true;
