@@ -8,7 +8,7 @@ from harness import ROOT, preloading, scratch
 
 
 class Clock:
-    """Give `wrapper` to `Nginx`. Time then moves only by `advance`, and by `step` microseconds at each reading."""
+    """Give `wrapper` to `Nginx`. Time then moves only when told to, and by `step` microseconds at each reading."""
 
     def __init__(self, step=0):
         with tempfile.NamedTemporaryFile(dir=scratch().name, delete=False, buffering=0) as file:
@@ -19,9 +19,12 @@ class Clock:
     def advance(self, server, msec):
         """The worker first handles the input that it has. It then sees the new time, and fires what is due."""
         server.get("/ok")
-        self.words[0] += msec * 10**6
+        self.jump(msec)
         for _ in range(2):
             server.get("/ok")
+
+    def jump(self, msec):
+        self.words[0] += msec * 10**6
 
 
 def even_clock():

@@ -348,12 +348,14 @@ class Nginx:
 
     def upgrade(self, target: Path, **changes: Any) -> None:
         """nginx's live upgrade. It needs daemon="on", and `binary` a link that can be changed."""
+        # The master logs a worker's start after the fork, by which time that may have answered.
+        workers = self.pieces.get("workers", 1)
+        wait_for(lambda: self.log.count("start worker process ") >= workers, "the old workers")
         old, started = self.master, self.log.count("start worker process ")
         self.configure(**changes)
         self.binary.unlink()
         self.binary.symlink_to(target)
         os.kill(old, signal.SIGUSR2)
-        workers = self.pieces.get("workers", 1)
         wait_for(lambda: self.log.count("start worker process ") >= started + workers, "the new workers")
         os.kill(old, signal.SIGQUIT)
         wait_for(lambda: not is_running(old), "the old master to exit")

@@ -218,7 +218,7 @@ class Soak:
         victims = self.settled_workers()
         for pid in victims:
             os.kill(pid, signal.SIGKILL)
-        wait_for(lambda: not any(map(is_running, victims)), "the workers to die")
+        wait_for(lambda: set(victims).isdisjoint(self.server.workers()), "the workers to be reaped")
 
     def exhaust(self) -> None:
         for limits in ({"connections": 64}, {"connections": 1000, "descriptors": 64}):

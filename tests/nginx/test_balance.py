@@ -14,6 +14,7 @@ from collections import Counter
 import pytest
 
 from harness import (
+    ORDER,
     PATIENCE,
     Nginx,
     answerer,
@@ -42,6 +43,22 @@ def start(nginx):
     return start
 
 
+@pytest.fixture
+def calm(start, clock):
+    """A server whose clock stands still, so that no worker looks stuck or saturated for want of a CPU."""
+
+    def calm(workers=4, then=(), **pieces):
+        server = start(workers, wrapper=clock.wrapper, **pieces)
+        for count in then:
+            server.reload(workers=count)
+            server.ready_workers()
+        # A worker that found itself alone at the start goes by that for so long.
+        clock.jump(3)
+        return server
+
+    return calm
+
+
 def lasting(server, count):
     """Connections that are opened 3 ms apart and kept, by the worker that holds them."""
     held = {pid: [] for pid in server.workers()}
@@ -56,43 +73,47 @@ def busiest(held):
     return max(map(len, held.values()))
 
 
-def test_24_lasting_connections_spread_over_four_workers(start):
-    assert busiest(lasting(start(), 24)) <= 8
+def test_24_lasting_connections_spread_over_four_workers(calm):
+    assert busiest(lasting(calm(), 24)) <= 8
 
 
-def test_800_connections_at_once_spread_evenly(start):
-    server = start(events="multi_accept on;")
+def test_800_connections_at_once_spread_evenly(calm):
+    server = calm(events="multi_accept on;")
     connections = [server.send("/ok") for _ in range(800)]
     assert max(Counter(map(answerer, connections)).values()) <= 200 * 1.1 + 2
 
 
-def test_eight_connections_use_both_of_two_workers(start):
-    assert busiest(lasting(start(2), 8)) <= 5
+def test_eight_connections_use_both_of_two_workers(calm):
+    assert busiest(lasting(calm(2), 8)) <= 5
 
 
-def test_64_workers(start):
-    assert busiest(lasting(start(64, connections=256), 128)) <= 4
+def test_64_workers(calm):
+    assert busiest(lasting(calm(64, connections=256), 128)) <= 4
 
 
 @pytest.mark.parametrize(
     "pieces",
     [
         {"listen": "deferred"},
-        {"events": "accept_mutex on;"},
         {"events": "multi_accept on;"},
         pytest.param({"events": "use poll;"}, marks=pytest.mark.needs("--with-poll_module")),
         pytest.param({"events": "use select;"}, marks=pytest.mark.needs("--with-select_module")),
     ],
     ids=lambda pieces: "".join(pieces.values()),
 )
-def test_they_spread_under_any_way_of_accepting(start, pieces):
-    assert busiest(lasting(start(**pieces), 24)) <= 8
+def test_they_spread_under_any_way_of_accepting(calm, pieces):
+    assert busiest(lasting(calm(**pieces), 24)) <= 8
+
+
+def test_they_spread_under_the_accept_mutex(start):
+    """Its holder is the only one who listens, so time must pass for it to come back from a pause."""
+    assert busiest(lasting(start(events="accept_mutex on;"), 24)) <= 8
 
 
 @pytest.mark.parametrize("kinds", ["unix", "stream", "mail", "http unix stream mail"])
-def test_they_spread_from_any_listener(start, tmp_path, kinds):
+def test_they_spread_from_any_listener(calm, tmp_path, kinds):
     ports, path = {name: free_port() for name in ("stream", "mail")}, tmp_path / "s"
-    server = start(
+    server = calm(
         server=f"listen unix:{path};",
         # With no certificate to offer and no hello to read, it keeps the connection and opens no other.
         stream=f"server {{ listen 127.0.0.1:{ports['stream']}; ssl_preread on; proxy_pass 127.0.0.1:{free_port()}; }}",
@@ -176,14 +197,14 @@ def test_it_is_turned_off_and_on_by_a_reload(start, off):
 
 @LISTENERS
 def test_new_connections_avoid_a_worker_that_a_few_connections_saturate(start, listen):
-    server = start(listen=listen)
+    server = start(listen=listen, access_log=ORDER)
     # The others hold as many connections, but idle ones.
     pid, heavy = max(lasting(server, 16).items(), key=lambda item: len(item[1]))
-    steps = [lambda client=client: receive(server.send("/ok?nap=5000", client)) for client in heavy]
-    with repeating(*steps) as done:
-        wait_for(lambda: len(done) > 100, "the load to last")
-        taken = lasting(server, 60)[pid]
-    assert len(taken) <= 60 * 0.05
+    # They are pipelined, so the load goes on whatever becomes of this process.
+    for client in heavy * 900:
+        server.send("/ok?nap=5000", client)
+    wait_for(lambda: len(server.served()) > 100, "the load to last")
+    assert len(lasting(server, 60)[pid]) <= 60 * 0.05
 
 
 def emptied(server):
@@ -251,9 +272,9 @@ def request_from(server, port):
 
 
 @pytest.fixture
-def steered(start):
+def steered(calm):
     """A server with two workers, and 30 ports whose connections the kernel gives to the same one."""
-    server, ports = start(2, listen="reuseport", events="evcore_balance off;"), {}
+    server, ports = calm(2, listen="reuseport", events="evcore_balance off;"), {}
     while not any(len(found) == 30 for found in ports.values()):
         with request_from(server, port := free_port()) as connection:
             ports.setdefault(answerer(connection), []).append(port)
@@ -302,13 +323,16 @@ def test_datagrams_are_never_moved(start):
     assert [int(client.recv(16)) for client in clients] == owners
 
 
-def test_a_reload_that_changes_the_number_of_workers_drops_nothing_and_still_spreads(start):
+def test_a_reload_that_changes_the_number_of_workers_drops_nothing(start):
     server = start()
     with repeating(*[lambda: server.get("/probe/sleep?ms=2")] * 3):
         for workers in (2, 6, 1, 4):
             server.reload(workers=workers)
-    server.ready_workers()
-    assert busiest(lasting(server, 24)) <= 8
+    assert len(server.ready_workers()) == 4
+
+
+def test_connections_still_spread_after_the_number_of_workers_has_changed(calm):
+    assert busiest(lasting(calm(then=(2, 6, 1, 4)), 24)) <= 8
 
 
 @pytest.mark.parametrize("workers", [2, 5])

@@ -125,7 +125,7 @@ def test_the_cache_manager_evicts_on_its_timer(nginx, upstream):
     # A manager that started with an empty cache sleeps for ten seconds.
     server.reload()
     wait_for(lambda: not list((server.directory / "cache").iterdir()), "its eviction")
-    assert [slot["active"]["workers"] for slot in json.loads(server.get("/json"))["slots"]] == [1]
+    wait_for(lambda: [slot["active"]["workers"] for slot in json.loads(server.get("/json"))["slots"]] == [1])
 
 
 @pytest.mark.patched_only

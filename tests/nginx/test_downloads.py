@@ -223,9 +223,10 @@ def test_limit_rate_holds(serve, flavour, proxy):
 @pytest.mark.parametrize("proxy", [False, True], ids=["file", "proxy"])
 def test_send_timeout_cuts_a_client_that_stops_reading(serve, proxy):
     server = serve(f"{GZIP} send_timeout 500ms;", proxy, listen="sndbuf=64k")
-    with company(server), contextlib.closing(begin(server.port, "/d/text")):
+    with company(server):
         start = time.monotonic()
-        server.logged("client timed out")
+        with contextlib.closing(begin(server.port, "/d/text")):
+            server.logged("client timed out")
     assert time.monotonic() - start >= 0.49
 
 

@@ -93,6 +93,8 @@ def test_a_lua_socket_whose_peer_reads_slowly(lua, upstream, flavour, clock):
         local sent, problem = socket:send(data)
         ngx.print(sent or problem)"""
     server = lua(code, wrapper=clock.wrapper)
+    # Left to itself, the kernel may grow this until it holds the rest.
+    upstream.listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 256 << 10)
     client, peer = server.send("/lua"), upstream.accept(request=False).makefile("rb")
     # Each read is long enough to make nginx's socket writable.
     while peer.read(3 << 20):
@@ -100,14 +102,14 @@ def test_a_lua_socket_whose_peer_reads_slowly(lua, upstream, flavour, clock):
     assert receive(client)[1] == ("timeout" if flavour == "stock" else str(size))
 
 
-def test_many_upstreams_that_answer_a_blocked_worker(nginx, upstream, flavour):
-    server = nginx(flavour, connections=4096, server=proxy(upstream, "3s"))
+def test_many_upstreams_that_answer_a_blocked_worker(nginx, upstream, flavour, clock):
+    server = nginx(flavour, wrapper=clock.wrapper, connections=4096, server=proxy(upstream, "3s"))
     clients = [server.send("/p") for _ in range(1000)]
     peers = [upstream.accept() for _ in clients]
     with server.held():
         for peer in peers:
             peer.sendall(REPLY)
-        time.sleep(3.1)
+        clock.jump(3100)
     lost = sum(receive(client)[0] != 200 for client in clients)
     assert lost == 0 if flavour != "stock" else lost >= 400
 

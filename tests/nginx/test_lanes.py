@@ -83,6 +83,8 @@ def saturate_fully(saturate, server, path, crowd=CROWD):
 )
 def test_a_light_client_overtakes(start, saturate, kind, load):
     server, client = start(kind)
+    # A client's first requests set its usual cost, however unlucky they are.
+    client.waits("&first", 15)
     saturate_fully(saturate, server, load)
     assert statistics.median(client.waits(count=9)) < CROWD / 10
 
@@ -97,6 +99,7 @@ def test_under_stock_scheduling_a_light_client_waits_its_turn(start, saturate, k
 def test_a_light_client_overtakes_lua_requests(lua, saturate):
     server = lua("ngx.print('ok')", access_log=ORDER, events="multi_accept on;")
     client = Client(server, "direct", {})
+    client.waits("&first", 15)
     saturate_fully(saturate, server, "/lua?reply_nap=2000")
     assert statistics.median(client.waits(count=9)) < CROWD / 10
 

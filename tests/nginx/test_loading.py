@@ -97,5 +97,6 @@ def test_it_runs_in_a_chroot_with_no_proc(form):
         with server.held() as stuck:
             assert stuck not in {answerer(server.send("/ok")) for _ in range(20)}
         server.reload()
+        server.ready_workers()
         assert {slot["active"]["scheduling"] for slot in json.loads(server.get("/json"))["slots"]} == {"prompt"}
         assert not re.findall(r"\[(?:alert|crit|emerg)\].*", server.log)

@@ -62,7 +62,7 @@ def test_known_figures_survive_a_reload_and_a_killed_worker(pair, form):
     old = set(pair.workers())
     pair.reload()
     wait_for(lambda: old.isdisjoint(pair.workers()), "the old workers to go")
-    victim = pair.workers()[0]
+    victim = pair.ready_workers()[0]
     os.kill(victim, signal.SIGKILL)
     pair.expect = "signal 9"
     wait_for(lambda: victim not in pair.workers() and total(pair, "workers", "active") == 2)
@@ -107,7 +107,7 @@ def test_a_timeout_that_was_due_and_then_met_is_counted(nginx, upstream):
 def test_time_is_counted_by_handler(nginx):
     server = nginx()
     server.get("/ok?block=300")
-    server.get("/probe/arm?n=2&ms=1&timer_spin=100000")
+    server.get("/probe/arm?n=2&ms=1&timer_spin=110000")
     wait_for(lambda: total(server, "timers_fired") == 2)
     (slot,) = slots(server)
     spent = slot["handler_seconds"]
@@ -120,6 +120,8 @@ def test_time_is_counted_by_handler(nginx):
 def test_each_process_has_its_pid_and_only_its_own_busy_time(nginx):
     server = nginx(expect="signal 9")
     server.get("/ok?block=2000")
+    # The time counts once the worker has polled again.
+    server.get("/ok")
     (old,) = server.workers()
     os.kill(old, signal.SIGKILL)
     wait_for(lambda: not is_running(old))

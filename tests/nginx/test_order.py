@@ -126,7 +126,7 @@ def test_a_semaphore_waits_for_a_request_that_came_in_time_behind_many_others(lu
 def test_a_semaphore_waits_for_an_earlier_timer_that_a_slow_handler_held_up(lua, flavour):
     server = lua("""
         local done = semaphore.new()
-        ngx.timer.at(0.01, function() compute(300) end)
+        ngx.timer.at(0, function() compute(300) end)
         ngx.timer.at(0.03, function() done:post() end)
         ngx.print(select(2, done:wait(0.1)) or "posted")""")
     assert server.get("/lua") == ("timeout" if flavour == "stock" else "posted")

@@ -200,7 +200,7 @@ def test_one_bad_stream_among_500(nginx, h2_listen, bad):
     client = Http2(port)
     for number in range(500):
         client.request(f"/sleep?ms=5000&n={number}" + f"&{bad}" * (number == 321))
-    assert f'request: "GET /sleep?ms=5000&n=321&{bad} HTTP/2.0"' in report(server)
+    assert f'request: "GET /sleep?ms=5000&n=321&{bad} HTTP/2.0"' in report(server, having="n=321")
     client.socket.close()
 
 
@@ -209,7 +209,7 @@ def test_a_stream_of_http3(nginx):
     port = free_port()
     server = nginx(level="error", http=f"server {{ listen 127.0.0.1:{port} quic; {tls()} return 200; }}")
     Http3(port).request("/?spin=600000")
-    assert 'request: "GET /?spin=600000 HTTP/3.0"' in report(server)
+    assert 'request: "GET /?spin=600000 HTTP/3.0"' in report(server, having="probe_spin")
 
 
 def test_a_stall_in_an_upstreams_reply_to_a_subrequest(nginx, upstream):

@@ -99,7 +99,7 @@ def test_an_idle_mail_session_that_once_filled_its_send_buffer_is_cut(busy, upst
 
 @pytest.mark.parametrize("kind", [0, 1, 2], ids=["unmarked", "pacing", "timeout"])
 def test_requests_are_served_in_the_middle_of_a_mass_expiry(nginx, kind):
-    server, count = nginx(), 200_000
+    server, count = nginx(http="keepalive_requests 1000000;"), 200_000
     client = server.send(f"/probe/arm?n={count}&ms=100&timer_spin=8&kind={kind}")
     receive(client)
     seen = set()

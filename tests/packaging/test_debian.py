@@ -104,7 +104,7 @@ def test_the_package_is_hardened_tied_to_the_abi_and_clean(root, package, tmp_pa
 
 def test_install_and_removal_take_effect_on_a_reload_beside_debians_modules(root, package):
     root.sh("nginx")
-    assert not root.has_module()
+    assert root.get("/echo") == "slept\n" and not root.has_module()
 
     assert "Processing triggers for nginx" in root.sh(f"dpkg -i {package}")
     root.write("/etc/nginx/evcore-status.conf", "location /json { evcore_status json; }")
