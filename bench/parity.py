@@ -17,7 +17,8 @@ from load import Clients, Plan, Scene, Stage, wait
 from results import markdown, number
 from scenes import SCENES
 
-# A window's length. Those of a suspect's third and later rounds are twice as long.
+# A window's length. From a suspect's third round on, each is twice as long as the last, since a
+# server that puts work off until after the window looks better than it is.
 SECONDS = 0.25
 # A timer that repeats is a tick after these, so they come before the load.
 FIRST_TICKS = 3
@@ -196,7 +197,7 @@ def compare(scene: Scene, repeats: int) -> Iterator[Outcome]:
                 outcome = Outcome(level.name + (", ticker" if ticker else ""), [], {})
                 suspects = list(FORMS)
                 while suspects and (seed := len(outcome.rounds)) <= repeats:
-                    seconds = SECONDS if seed < 2 else 2 * SECONDS
+                    seconds = SECONDS * 2 ** min(max(seed - 1, 0), 3)
                     plans = {c: level.plan(c, capacity[c], seconds, seed) for c in scene.clients}
                     names = (STOCKS[0], *suspects, STOCKS[1])
                     outcome.rounds.append({name: measure(stages[name], plans, ticker) for name in names})
