@@ -36,7 +36,8 @@ const RECENT_TURNS: u64 = 64;
 /// worker's time, and for a burst of this much.
 const NEWCOMERS_PART: u64 = 8;
 const NEWCOMERS_BURST: u64 = 10 * MS;
-/// After this much silence an upstream's input begins a new exchange, as a pushed message does.
+/// After this much silence an upstream's input begins a new exchange, as a pushed message does,
+/// unless it is the first such since the client's own input. That one is a slow reply.
 const PAUSE: u64 = 10 * MS;
 
 /// All who wait. The light lane counts too: if it did not, then once most clients were there the
@@ -108,6 +109,7 @@ impl Verdict {
 
 /// What is known of one client. Zeroed, it is that of a new connection.
 #[derive(Clone, Copy, Zeroable)]
+#[repr(C, packed(4))]
 pub struct Client {
     /// When a handler last ran for it.
     last_served: u64,
@@ -121,6 +123,7 @@ pub struct Client {
     exchanges: u8,
     /// Whether its last exchange bore out what was usual before it.
     is_steady: bool,
+    awaits_reply: bool,
 }
 
 impl Client {
@@ -145,8 +148,9 @@ impl Client {
         now: u64,
     ) -> Verdict {
         let away = now.saturating_sub(self.last_served);
-        if is_own || away > PAUSE {
+        if is_own || away > PAUSE && !std::mem::take(&mut self.awaits_reply) {
             self.begin_exchange();
+            self.awaits_reply = is_own;
         }
         if is_own && self.usual != 0 {
             let leisure = log(away).saturating_sub(log(self.usual.into()));

@@ -175,33 +175,62 @@ fn a_new_light_client_does_not_wait_for_a_storm_of_handshakes() {
     });
 }
 
+/// A client whose upstream replies `delay` after each request. Returns how long the replies waited.
+fn proxied(request_costs: u64, reply_costs: u64, delay: u64) -> Waits {
+    let (client, waits) = (request(0, |_| {}), Waits::default());
+    let replied = Rc::new(Cell::new(0));
+    let (seen, replied_at) = (waits.clone(), replied.clone());
+    let upstream = Conn::open(Role::Upstream, move |ev| {
+        ev.cancel();
+        seen.borrow_mut().push(elapsed() - replied_at.get());
+        work(reply_costs);
+        send(client, 100);
+    });
+    client.read().on(move |_| {
+        work(request_costs);
+        replied.set(elapsed() + delay);
+        upstream.read().arm(60_000);
+        send(upstream, delay);
+    });
+    waits
+}
+
 #[test]
 fn a_reply_takes_the_lane_of_its_client() {
     in_both_forms(Config::PROMPT, || {
-        let proxied = |request_costs: u64, reply_costs: u64| {
-            let (client, waits) = (request(0, |_| {}), Waits::default());
-            let asked = Rc::new(Cell::new(0));
-            let (seen, asked_at) = (waits.clone(), asked.clone());
-            let upstream = Conn::open(Role::Upstream, move |ev| {
-                ev.cancel();
-                seen.borrow_mut().push(elapsed() - asked_at.get());
-                work(reply_costs);
-                send(client, 100);
-            });
-            client.read().on(move |_| {
-                work(request_costs);
-                asked.set(elapsed());
-                upstream.read().arm(60_000);
-                send(upstream, 100);
-            });
-            waits
-        };
-        let heavy: Vec<Waits> = (0..100).map(|_| proxied(5, 500)).collect();
-        let (light, heavy_with_cheap_replies) = (proxied(5, 5), proxied(500, 5));
+        let heavy: Vec<Waits> = (0..100).map(|_| proxied(5, 500, 100)).collect();
+        let (light, heavy_with_cheap_replies) = (proxied(5, 5, 100), proxied(500, 5, 100));
         run_for(600);
         let later = light.take().split_off(20);
         assert!(later.iter().all(|&wait| wait <= 3000), "{later:?}");
         assert!(longest(&heavy[50]).min(longest(&heavy_with_cheap_replies)) > 10_000);
+    });
+}
+
+#[test]
+fn a_slow_upstream_does_not_make_its_client_look_cheap() {
+    in_both_forms(Config::PROMPT, || {
+        flood("heavy", 100, 500);
+        let slow = proxied(5, 500, 30_000);
+        run_for(2000);
+        let later = slow.take().split_off(6);
+        assert!(later.len() > 5 && later.iter().all(|&wait| wait > 10_000), "{later:?}");
+    });
+}
+
+#[test]
+fn messages_that_an_upstream_pushes_do_not_add_up() {
+    in_both_forms(Config::PROMPT, || {
+        flood("heavy", 100, 500);
+        let upstream = Conn::open(Role::Upstream, |_| {
+            note("pushed");
+            work(50);
+        });
+        request(0, move |_| _ = upstream.read().arm(60_000));
+        (0..20).for_each(|n| send(upstream, 500_000 + 100_000 * n));
+        run_for(2500);
+        let late: Vec<u64> = times("pushed").iter().map(|time| time % 100).collect();
+        assert!(late.len() == 20 && late.iter().all(|&late| late <= 2), "{late:?}");
     });
 }
 
