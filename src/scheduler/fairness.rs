@@ -118,8 +118,9 @@ pub struct Client {
     spent: u32,
     /// As in [`Verdict`], while it is judged as a newcomer.
     kind: u32,
-    /// Before its last two inputs. The greater counts, for any client may once ask again at once.
-    leisure: [u8; 2],
+    /// The leisure that counts, and that before each of its last inputs, the latest first.
+    leisure: u8,
+    pauses: [u8; 3],
     exchanges: u8,
     /// Whether its last exchange bore out what was usual before it.
     is_steady: bool,
@@ -154,7 +155,7 @@ impl Client {
         }
         if is_own && self.usual != 0 {
             let leisure = log(away).saturating_sub(log(self.usual.into()));
-            self.leisure = [leisure.min(u8::MAX.into()) as u8, self.leisure[0]];
+            self.note_pause(leisure.min(u8::MAX.into()) as u8);
         }
         if self.exchanges > FIRST_EVENTS {
             self.kind = 0;
@@ -189,7 +190,17 @@ impl Client {
 
     #[inline]
     fn leisure(&self) -> u8 {
-        if self.is_as_usual() { self.leisure[0].max(self.leisure[1]) } else { 0 }
+        if self.is_as_usual() { self.leisure } else { 0 }
+    }
+
+    /// The second greatest of the last four counts: any client may pause once, and any may ask
+    /// again at once. A new one has too few, and goes by the greater of two.
+    #[inline]
+    fn note_pause(&mut self, leisure: u8) {
+        let [b, c, d] = self.pauses;
+        let second = leisure.max(b).min(c.max(d)).max(leisure.min(b)).max(c.min(d));
+        self.leisure = if self.exchanges <= FIRST_EVENTS { leisure.max(b) } else { second };
+        self.pauses = [leisure, b, c];
     }
 
     /// The usual cost falls quickly and rises slowly.

@@ -50,6 +50,42 @@ fn a_rare_client_does_not_wait_although_its_requests_cost_the_same() {
 }
 
 #[test]
+fn one_pause_of_many_heavy_clients_does_not_make_them_rare() {
+    in_both_forms(Config::PROMPT, || {
+        for _ in 0..1000 {
+            request(0, |ev| {
+                work(200);
+                // The process that they are all in stops for 50 ms.
+                let is_stopped = (1_500_000..1_550_000).contains(&elapsed());
+                send(Conn::of(ev), if is_stopped { 1_550_000 - elapsed() } else { 100 });
+            });
+        }
+        run_for(1000);
+        let waits = client(10, 5000);
+        run_for(1200);
+        assert!(longest(&waits) <= 1000, "{}", longest(&waits));
+    });
+}
+
+#[test]
+fn a_client_is_rare_although_each_request_comes_in_two_parts() {
+    in_both_forms(Config::PROMPT, || {
+        flood("heavy", 500, 200);
+        let (waits, asked) = (Waits::default(), Cell::new(0));
+        let seen = waits.clone();
+        request(0, move |ev| {
+            seen.borrow_mut().push(elapsed() - asked.get());
+            work(200);
+            let pause = if seen.borrow().len() % 2 == 0 { 100_000 } else { 100 };
+            asked.set(elapsed() + pause);
+            send(Conn::of(ev), pause);
+        });
+        run_for(2000);
+        assert!(longest(&waits) <= 1000, "{waits:?}");
+    });
+}
+
+#[test]
 fn alike_clients_that_pause_at_random_keep_the_kernels_order() {
     for mean in [2000.0, 10_000.0, 50_000.0] {
         in_both_forms(Config::PROMPT, || {
