@@ -38,6 +38,8 @@ cargo = NGINX_SOURCE_DIR='$(build)/stock' cargo
 other = $(MAKE) BUILD='$(build)/$(1)' CACHE='$(CACHE)' DYNAMIC_MODULES=
 # The tests that depend most on nginx's version.
 short_run = PYTEST_ARGS='tests/nginx/test_core.py tests/nginx/test_false_timeouts.py'
+# For tests that build the library many times, to check how it is built and installed.
+unoptimised = CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
 sanitize = -fsanitize=address,undefined -fno-sanitize=alignment,nonnull-attribute
 
 .PHONY: test test-builds lint test-rust test-nginx test-debug test-versions test-debian test-packaging \
@@ -47,8 +49,7 @@ tools test-rust test-oldest-rust nginx-tests: for_tests = yes
 
 test: lint test-rust test-nginx
 
-test-builds: test-debug test-versions test-debian test-packaging test-sanitizers test-memory \
-	test-oldest-rust test-arm64
+test-builds: test-debug test-debian test-packaging test-sanitizers test-memory test-oldest-rust test-arm64
 
 tools: packages nginx stock module $(venv)/installed
 	@scripts/need $(TEST_PACKAGES)
@@ -83,6 +84,7 @@ test-debug:
 	$(call other,debug) NGINX_VERSION=1.26.3 CONFIGURE_ARGS=--with-debug test-rust test-nginx $(short_run)
 	NGINX_SOURCE_DIR='$(build)/debug/stock' cargo clippy -q --locked --all-targets -- -D warnings
 
+# Not in test-builds: Debian's nginx is this version too.
 test-versions:
 	$(call other,1.22.1) NGINX_VERSION=1.22.1 test-nginx $(short_run)
 
@@ -92,7 +94,7 @@ test-debian:
 
 test-packaging: tools
 	@scripts/need $(PACKAGING_PACKAGES)
-	CACHE='$(CACHE)' $(python) -m pytest -q tests/packaging $(PYTEST_ARGS)
+	$(unoptimised) CACHE='$(CACHE)' $(python) -m pytest -q tests/packaging $(PYTEST_ARGS)
 
 # nginx frees little at exit, reads unaligned words on purpose, and passes null with a length of 0.
 test-sanitizers:
