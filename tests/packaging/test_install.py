@@ -130,6 +130,8 @@ def test_a_packager_builds_statically_and_offline_from_the_crate(tree):
         tree,
         CARGO_NET_OFFLINE="true",
         CARGO_HOME=f"{home}/empty",
+        # As in Cargo.toml, whatever the tests' environment says. It is what hides Rust's own symbols.
+        CARGO_PROFILE_RELEASE_LTO="true",
     )
     assert "evcore" not in sh("ldd objs/nginx", tree)
     exported = sh("nm -D --defined-only objs/nginx", tree)
